@@ -1,0 +1,39 @@
+"""Network addresses as users write them."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from warmroute.protocol.errors import SetupError
+
+_ETCD_PORT = 2379
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    def __str__(self) -> str:
+        return f"http://{self.url_host}:{self.port}"
+
+
+def parse_etcd_endpoints(urls: str) -> list[Endpoint]:
+    return [_parse(url.strip()) for url in urls.strip(", ").split(",")]
+
+
+def _parse(url: str) -> Endpoint:
+    if "@" in url or url.startswith("https:"):
+        raise SetupError("--etcd supports neither TLS nor credentials: give an endpoint of the form http://HOST:PORT")
+    try:
+        parts = urlsplit(url if "//" in url else f"http://{url}")
+        if parts.scheme == "http" and parts.hostname and parts.path in ("", "/"):
+            return Endpoint(parts.hostname, parts.port or _ETCD_PORT)
+    except ValueError:
+        pass
+    raise SetupError(
+        f"--etcd has {url!r}, which is not an endpoint: write http://HOST:PORT, with commas between several"
+    )

@@ -1,0 +1,35 @@
+"""The two ways to fail on purpose: a process that cannot start, and a request that cannot be served."""
+
+from enum import StrEnum
+
+
+class SetupError(Exception):
+    """The user can fix this. The message is one line with the cause and the remedy."""
+
+
+class Fault(StrEnum):
+    """The closed set of reasons for which a request fails. The values are the `code` that clients see."""
+
+    BAD_REQUEST = "invalid_request"
+    UNKNOWN_MODEL = "model_not_found"
+    TOO_LARGE = "request_too_large"
+    QUEUE_FULL = "queue_full"
+    UNAVAILABLE = "unavailable"
+    ENGINE = "engine_error"
+
+
+class RequestError(Exception):
+    def __init__(self, message: str, *, fault: Fault = Fault.BAD_REQUEST, param: str | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.param = param
+
+
+def first_line(error: BaseException | str) -> str:
+    """What a library's exception has to say, short enough to quote in a message of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def first_of(error: BaseException) -> BaseException:
+    """The first real exception inside the groups that nested task groups raise."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

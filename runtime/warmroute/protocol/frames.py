@@ -1,0 +1,100 @@
+"""The messages on the one connection between a frontend and a worker.
+
+The worker opens with Challenge, the frontend answers Hello, the worker answers Welcome. From then on the frontend
+sends Submit and Cancel, and the worker sends Step. Readers ignore unknown fields, so a release may add optional ones.
+"""
+
+from msgspec import Struct
+
+from warmroute.protocol.card import ModelCard
+from warmroute.protocol.errors import Fault
+from warmroute.protocol.requests import Delta, TokenRequest
+
+VERSION = 1
+# An idle worker still sends a Step this often, so that silence means trouble.
+HEARTBEAT_S = 1.0
+
+
+class EngineInfo(Struct, frozen=True):
+    block_size: int
+    total_blocks: int
+    max_running: int
+    has_kv_events: bool
+
+
+class Load(Struct, frozen=True, omit_defaults=True):
+    """Work that a worker has taken on."""
+
+    streams: int = 0
+    # Those of the streams that have no first token yet.
+    prefilling_streams: int = 0
+    queued_prefill_tokens: int = 0
+    held_tokens: int = 0
+
+
+class Hits(Struct, frozen=True, omit_defaults=True):
+    """Prefix cache hits: totals since the start, and the rate over recent requests."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    rate: float = 0.0
+
+
+class CacheChange(Struct, frozen=True, omit_defaults=True):
+    """Blocks by our own hashes. With `reset`, `stored` is the whole cache."""
+
+    block_size: int
+    reset: bool = False
+    stored: list[int] = []
+    removed: list[int] = []
+
+
+class Failure(Struct, frozen=True):
+    stream_id: int
+    fault: Fault
+    message: str
+    param: str | None = None
+
+
+class Challenge(Struct, frozen=True, tag=True):
+    version: int
+    nonce: bytes
+
+
+class Hello(Struct, frozen=True, tag=True):
+    nonce: bytes
+    proof: bytes
+    wants_card: bool
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    proof: bytes
+    engine: EngineInfo
+    card: ModelCard | None
+
+
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+    stream_id: int
+    request: TokenRequest
+    # The part of the prompt that the router expects this worker to lack.
+    prefill_tokens: int
+    # What the client already has from a worker that was lost.
+    resumed_ids: list[int] = []
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    stream_id: int
+
+
+class Step(Struct, frozen=True, tag=True, omit_defaults=True):
+    # Only what other frontends sent: the receiver books its own requests, and sooner than any report could.
+    foreign_load: Load = Load()
+    kv_usage: float = 0.0
+    hits: Hits = Hits()
+    draining: bool = False
+    deltas: list[Delta] = []
+    failures: list[Failure] = []
+    cache_changes: list[CacheChange] = []
+
+
+Frame = Challenge | Hello | Welcome | Submit | Cancel | Step

@@ -1,0 +1,34 @@
+"""Changes to an engine's KV cache, in the shape that vLLM publishes. Unknown fields are accepted."""
+
+from typing import Any
+
+from msgspec import Struct
+
+# An int, bytes or a string, as the engine likes. Only ever compared.
+EngineHash = Any
+
+
+class BlockStored(Struct, frozen=True, tag=True):
+    block_hashes: list[EngineHash]
+    token_ids: list[int]
+    block_size: int
+    parent_block_hash: EngineHash = None
+    lora_name: str | None = None
+    # One entry a block. The first block's holds the adapter's name, then the cache salt.
+    extra_keys: list[list[Any] | None] | None = None
+    medium: str | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+
+
+class BlockRemoved(Struct, frozen=True, tag=True):
+    block_hashes: list[EngineHash]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class AllBlocksCleared(Struct, frozen=True, tag=True):
+    pass
+
+
+KvEvent = BlockStored | BlockRemoved | AllBlocksCleared

@@ -1,0 +1,1 @@
+"""The LLMDeployment resource, shared by the operator and `warmroute up`."""

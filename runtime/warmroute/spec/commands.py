@@ -1,0 +1,31 @@
+"""The `warmroute` arguments that a spec stands for, the same in a pod and on one machine.
+
+Values are joined to their flags with '=', so that one that starts with a dash stays a value.
+"""
+
+from warmroute.spec.models import Spec
+
+HTTP_PORT = 8080
+# Signs a pool's registrations and authenticates its connections. Never a flag, which any user could read.
+POOL_KEY_VARIABLE = "WARMROUTE_POOL_KEY"
+# How long a process that got SIGTERM goes on with its streams.
+DRAIN_TIMEOUT_S = 100
+
+
+def frontend_arguments(spec: Spec, pool: str) -> list[str]:
+    return ["run", "in=http", f"out=dyn://{pool}", f"--name={spec.client_model_name}", f"--router={spec.router.policy}"]
+
+
+def worker_arguments(spec: Spec, pool: str, *, engine: str, gpus: int) -> list[str]:
+    # First, so that the user's own flags win: they may split the GPUs another way.
+    parallelism = [f"--tensor-parallel-size={gpus}"] if gpus > 1 else []
+    return [
+        "run",
+        f"in=dyn://{pool}",
+        f"out={engine}",
+        f"--model={spec.model}",
+        f"--name={spec.client_model_name}",
+        "--",
+        *parallelism,
+        *spec.engine_args,
+    ]

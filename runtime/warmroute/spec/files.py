@@ -1,0 +1,66 @@
+"""Reads an LLMDeployment from the file that one would give to `kubectl apply`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from warmroute.spec.models import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
+from warmroute.spec.validation import SpecError, parse_spec
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    namespace: str
+    # Given by the API server, so empty for a resource from a file.
+    uid: str
+    spec: Spec
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps dates as text, as kubectl does."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_resource(path: Path) -> Resource:
+    try:
+        return _parse(_find_document(path))
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
+
+
+def _find_document(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser finds the encoding from the byte order mark.
+        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+    except OSError as error:
+        raise SpecError(f"{error.strerror}: give the path of an {KIND} file") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SpecError(f"invalid YAML{line}: {error.problem}; check the indentation and the quotes") from None
+    except yaml.YAMLError:
+        raise SpecError("this is not UTF-8 or UTF-16 text: save it as UTF-8") from None
+    found = [document for document in documents if isinstance(document, dict) and document.get("kind") == KIND]
+    if len(found) != 1:
+        raise SpecError(f"found {len(found)} documents with 'kind: {KIND}'; the file needs exactly one")
+    return found[0]
+
+
+def _parse(document: dict[str, Any]) -> Resource:
+    if document.get("apiVersion") != API_VERSION:
+        raise SpecError(f"apiVersion is {document.get('apiVersion')!r}: write {API_VERSION}")
+    for key in document:
+        if key not in ("apiVersion", "kind", "metadata", "spec", "status"):
+            raise SpecError(f"{key} is not a top-level field: does it belong under spec, indented?")
+    metadata = document.get("metadata")
+    if not isinstance(metadata, dict) or "name" not in metadata:
+        raise SpecError("metadata.name is missing: add it")
+    name = metadata["name"]
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
+        raise SpecError(f"metadata.name is {name!r}: it {NAME_RULE}")
+    return Resource(name, str(metadata.get("namespace") or "default"), "", parse_spec(document.get("spec") or {}))
