@@ -1,0 +1,1 @@
+"""Which worker gets a request, and when. Pure: no clock, no network."""

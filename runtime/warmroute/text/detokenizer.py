@@ -1,0 +1,27 @@
+"""Tokens to text as they arrive, in whole characters."""
+
+from collections.abc import Sequence
+
+from warmroute.text.tokenizer import Tokenizer
+
+# A token's text depends on those just before it: SentencePiece drops the space that opens a text.
+_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        context = list(prompt_ids[-_CONTEXT_TOKENS:])
+        # The library would replay a context that ends inside a character as if it were output.
+        while context and tokenizer.decode(context).endswith("\ufffd"):
+            context.pop()
+        self._step = tokenizer.decode_stream(context, skip_special_tokens=skip_special_tokens)
+
+    def add(self, token_id: int) -> str:
+        try:
+            return self._step(token_id) or ""
+        except Exception:
+            # Invalid UTF-8 can change how earlier tokens decode, which the library reports with a bare Exception.
+            self._step = self._tokenizer.decode_stream([], skip_special_tokens=self._skip_special_tokens)
+            return self._step(token_id) or ""

@@ -1,0 +1,46 @@
+"""One interface over tokenizers 1.0, which the frontend image has, and 0.23, at which vLLM holds a worker."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import tokenizers
+
+
+class Tokenizer:
+    """Has no mutable state, so threads may share it."""
+
+    def __init__(self, tokenizer_json: str) -> None:
+        loaded: Any = tokenizers.Tokenizer.from_str(tokenizer_json)
+        self._is_compiled = hasattr(loaded, "compile")
+        # A file can ask for truncation or padding, which would silently change prompts.
+        if self._is_compiled:
+            loaded.truncation = loaded.padding = None
+            loaded = loaded.compile()
+        else:
+            loaded.no_truncation()
+            loaded.no_padding()
+        self._inner = loaded
+        vocabulary: dict[str, int] = loaded.get_vocab()
+        self.max_token_id = max(vocabulary.values())
+        self.max_token_chars = max(map(len, vocabulary))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # In 0.23 only the batch call releases the GIL.
+        ids: list[int] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self._inner.decode(token_ids, skip_special_tokens=False)
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._inner.token_to_id(token)
+        return found
+
+    def decode_stream(self, context_ids: list[int], *, skip_special_tokens: bool) -> Callable[[int], str | None]:
+        """A function from the next token to its text, or to None while a character is incomplete."""
+        if self._is_compiled:
+            return partial(self._inner.decode_stream(context_ids, skip_special_tokens).step)
+        stream_type: Any = tokenizers.decoders.DecodeStream
+        return partial(stream_type(ids=context_ids, skip_special_tokens=skip_special_tokens).step, self._inner)
