@@ -1,0 +1,1 @@
+"""How frontends learn which workers exist."""

@@ -1,0 +1,108 @@
+"""Discovery through etcd. Both operations retry for ever, moving from one endpoint to the next."""
+
+import asyncio
+import itertools
+import logging
+import random
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import aetcd
+
+from warmroute.protocol.endpoints import Endpoint
+from warmroute.protocol.errors import first_line
+
+_log = logging.getLogger(__name__)
+_LEASE_TTL_S = 10
+_CALL_TIMEOUT_S = 3
+_MAX_RETRY_DELAY_S = 3
+_CHANNEL_OPTIONS = {
+    # A watch on a dead connection would otherwise stay silent. etcd refuses pings under 5 s apart.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 5_000,
+    "grpc.http2.max_pings_without_data": 0,
+    # Without this a new client inherits the reconnect back-off of the last one.
+    "grpc.use_local_subchannel_pool": 1,
+    # A proxy that is set for the model hub is not the way to etcd.
+    "grpc.enable_http_proxy": 0,
+}
+_ERRORS = (aetcd.exceptions.ClientError, aetcd.rpc.AioRpcError, TimeoutError)
+
+
+class EtcdStore:
+    def __init__(self, endpoints: Sequence[Endpoint], *, lease_ttl_s: int = _LEASE_TTL_S) -> None:
+        self._endpoints = endpoints
+        self._lease_ttl_s = lease_ttl_s
+
+    async def hold(self, entries: Mapping[str, bytes], on_stored: Callable[[], None]) -> None:
+        attempts = _Attempts(self._endpoints)
+        while True:
+            try:
+                async with attempts.next_client() as client:
+                    lease = await client.lease(self._lease_ttl_s)
+                    try:
+                        puts = [client.transactions.put(k.encode(), v, lease=lease.id) for k, v in entries.items()]
+                        await client.transaction(compare=[], success=puts, failure=[])
+                        attempts.succeeded()
+                        on_stored()
+                        await self._renew_while_alive(lease)
+                    except asyncio.CancelledError:
+                        with suppress(*_ERRORS):
+                            await lease.revoke()
+                        raise
+                _log.warning("etcd has lost this worker's lease: registering again")
+            except _ERRORS as error:
+                await attempts.failed(error)
+
+    async def _renew_while_alive(self, lease: Any) -> None:
+        # Renewing a lease that is gone does not raise.
+        while (reply := await lease.refresh()) and reply.TTL > 0:
+            await asyncio.sleep(self._lease_ttl_s / 4)
+
+    async def watch(self, prefix: str) -> AsyncIterator[Mapping[str, bytes]]:
+        attempts = _Attempts(self._endpoints)
+        while True:
+            try:
+                async with attempts.next_client() as client:
+                    # Listing anew on every connection covers a compaction, and an etcd that came back empty.
+                    listing = await client.get_prefix(prefix.encode())
+                    entries = {kv.key.decode(errors="replace"): kv.value for kv in listing}
+                    events = await client.watch_prefix(prefix.encode(), start_revision=listing.header.revision + 1)
+                    attempts.succeeded()
+                    yield dict(entries)
+                    async for event in events:
+                        key = event.kv.key.decode(errors="replace")
+                        if event.kind == aetcd.rtypes.EventKind.DELETE:
+                            entries.pop(key, None)
+                        else:
+                            entries[key] = event.kv.value
+                        yield dict(entries)
+            except _ERRORS as error:
+                await attempts.failed(error)
+
+
+class _Attempts:
+    """Jittered back-off over the endpoints, with one log line for each outage and one for its end."""
+
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self._names = ", ".join(map(str, endpoints))
+        self._rotation = itertools.cycle(endpoints)
+        self._failures = 0
+
+    def next_client(self) -> Any:
+        endpoint = next(self._rotation)
+        return aetcd.Client(endpoint.url_host, endpoint.port, timeout=_CALL_TIMEOUT_S, options=_CHANNEL_OPTIONS)
+
+    def succeeded(self) -> None:
+        if self._failures:
+            _log.info("etcd answers again")
+        self._failures = 0
+
+    async def failed(self, error: Exception) -> None:
+        if not self._failures:
+            # gRPC puts the cause last, after an account of its own.
+            cause = first_line(error).rpartition(": ")[2]
+            _log.warning("cannot reach etcd at %s (%s): start it or correct --etcd; retrying", self._names, cause)
+        self._failures += 1
+        await asyncio.sleep(random.uniform(0.5, 1) * min(_MAX_RETRY_DELAY_S, 0.25 * self._failures))

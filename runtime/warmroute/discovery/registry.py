@@ -1,0 +1,34 @@
+"""One pool's membership, kept in a store as signed records."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+
+from warmroute.discovery.store import Store
+from warmroute.protocol.registration import ModelRecord, PoolName, entries, read_model_record
+
+_log = logging.getLogger(__name__)
+
+
+class Registry:
+    def __init__(self, store: Store, pool: PoolName, key: bytes) -> None:
+        self._store = store
+        self._pool = pool
+        self._key = key
+
+    async def register(self, record: ModelRecord, on_registered: Callable[[], None]) -> None:
+        """Keeps the worker listed until cancelled."""
+        await self._store.hold(entries(self._pool, record, self._key), on_registered)
+
+    async def watch(self) -> AsyncIterator[list[ModelRecord]]:
+        """The pool's workers: at once, and again after each change."""
+        known: dict[tuple[str, bytes], ModelRecord | None] = {}
+        async for stored in self._store.watch(self._pool.prefix("models")):
+            known = {entry: known[entry] if entry in known else self._read(*entry) for entry in stored.items()}
+            yield [record for record in known.values() if record]
+
+    def _read(self, path: str, value: bytes) -> ModelRecord | None:
+        try:
+            return read_model_record(path, value, self._key)
+        except ValueError as error:
+            _log.warning("ignoring the record %s: %s", path, error)
+            return None

@@ -1,0 +1,1 @@
+"""What turns prompt tokens into new tokens."""

@@ -1,0 +1,90 @@
+"""Builds a model card, from a tokenizer that transformers has loaded or from a model's files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from warmroute.engines.model_files import fetch_model, model_source
+from warmroute.protocol.card import ModelCard
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.text.tokenizer import Tokenizer
+
+# For a model whose files state no context length.
+DEFAULT_CONTEXT_TOKENS = 131_072
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+def card_from_tokenizer(tokenizer: Any, *, source: str, generation_eos: object, context_tokens: int) -> ModelCard:
+    """Takes the pipeline as loaded, because transformers rebuilds some and then differs from tokenizer.json."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise SetupError(
+            f"{source} has a tokenizer ({type(tokenizer).__name__}) that the frontend cannot run: "
+            "use a model with a tokenizer.json, and for a Mistral model on vLLM add --tokenizer-mode hf"
+        )
+    return ModelCard(
+        source=source,
+        tokenizer_json=backend.to_str(),
+        chat_template=_default_template(tokenizer.chat_template),
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        eos_token_ids=_eos_ids(tokenizer.eos_token_id, generation_eos),
+        context_tokens=context_tokens,
+    )
+
+
+def card_from_files(model: str, revision: str | None, context_tokens: int | None) -> ModelCard:
+    folder = fetch_model(model, revision, weights=False)
+    tokenizer_json = _read(folder / "tokenizer.json")
+    if tokenizer_json is None:
+        raise SetupError(f"the model {model} has no tokenizer.json: use one that has")
+    try:
+        tokenizer = Tokenizer(tokenizer_json)
+    except Exception as error:
+        raise SetupError(f"cannot read {folder / 'tokenizer.json'} ({first_line(error)}): fetch it again") from None
+    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    config = _read_json(folder / "config.json")
+    config |= config.get("text_config") or {}
+    generation = _read_json(folder / "generation_config.json") or config
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name in _SPECIAL_TOKENS
+        if (token := settings.get(name))
+    }
+    stated_context = config.get("max_position_embeddings") or config.get("n_positions")
+    return ModelCard(
+        source=model_source(model, folder),
+        tokenizer_json=tokenizer_json,
+        chat_template=_read(folder / "chat_template.jinja") or _default_template(settings.get("chat_template")),
+        special_tokens=special_tokens,
+        eos_token_ids=_eos_ids(tokenizer.token_id(special_tokens.get("eos_token", "")), generation.get("eos_token_id")),
+        context_tokens=context_tokens or stated_context or DEFAULT_CONTEXT_TOKENS,
+    )
+
+
+def _default_template(templates: Any) -> str | None:
+    """A model has one template, or several by name."""
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+    return template
+
+
+def _eos_ids(tokenizer_eos: int | None, generation_eos: object) -> tuple[int, ...]:
+    others = generation_eos if isinstance(generation_eos, list) else [generation_eos]
+    return tuple(sorted({token for token in (tokenizer_eos, *others) if isinstance(token, int)}))
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_text("utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"cannot read {path} ({first_line(error)}): check its permissions and encoding") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_read(path) or "{}"))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path} is not a JSON object ({first_line(error)}): correct it or fetch it again") from None

@@ -1,0 +1,37 @@
+"""What this machine can run, found without importing an engine."""
+
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+
+def visible_gpus() -> list[str]:
+    """NVIDIA devices, as CUDA_VISIBLE_DEVICES names them."""
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return listing.stdout.split()
+    return [device for device in chosen.replace(" ", "").split(",") if device and device != "-1"]
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def vllm_has_cpu_kernels() -> bool:
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        return False
+    return any(Path(spec.origin).parent.glob("_C_AVX*")) or "cpu" in importlib.metadata.version("vllm")
+
+
+def best_engine() -> str:
+    """What `auto` means on one machine."""
+    return "vllm" if is_installed("vllm") and (visible_gpus() or vllm_has_cpu_kernels()) else "transformers"

@@ -1,0 +1,52 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from warmroute.protocol.errors import SetupError, first_line
+
+_DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+_WEIGHT_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
+
+
+def fetch_model(model: str, revision: str | None, *, weights: bool) -> Path:
+    """The folder that holds the model. For a hub model its name is the commit."""
+    if Path(model).is_dir():
+        return Path(model)
+    if model.startswith(("/", ".", "~")):
+        raise SetupError(f"the model folder {model} does not exist: give a folder, or a hub id such as Qwen/Qwen3-8B")
+    try:
+        folder = huggingface_hub.snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=_WEIGHT_FILES if weights else _DESCRIPTION_FILES,
+            ignore_patterns=["*/*"],
+        )
+    except errors.HFValidationError:
+        raise SetupError(f"the model {model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B") from None
+    except errors.GatedRepoError:
+        raise SetupError(f"the model {model} is gated: accept its terms on the hub, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise SetupError(f"the model {model} has no revision {revision!r}: check --revision") from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if response is not None and response.status_code in (401, 403, 404):
+            raise SetupError(
+                f"the model {model} is not a folder, and the hub does not offer it (HTTP {response.status_code}): "
+                "check the spelling, or set HF_TOKEN if it is private"
+            ) from None
+        raise SetupError(
+            f"the model {model} is not in the cache, and the hub cannot be reached "
+            f"({first_line(error.__cause__ or error)}): check the network, or give a folder"
+        ) from None
+    except Exception as error:
+        # The hub client lets the errors of its HTTP library and of the disk through.
+        raise SetupError(f"cannot download {model} ({first_line(error)}): check the network and the disk") from None
+    return Path(folder)
+
+
+def model_source(model: str, folder: Path) -> str:
+    """Names the weights: a folder by its path, a hub model by its id and commit."""
+    return model if Path(model).is_dir() else f"{model}@{folder.name}"

@@ -1,0 +1,97 @@
+"""Runs the simulated scheduler in real time."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+
+from msgspec.structs import replace
+
+from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
+from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish
+from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.sim.blocks import BlockCache
+from warmroute.engines.sim.model import Babbler, built_in_card
+from warmroute.engines.sim.scheduler import Job, Scheduler, StepTime
+from warmroute.protocol.errors import SetupError
+from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.requests import TokenRequest
+from warmroute.spec.models import BUILT_IN_MODEL
+
+# An estimate of what an H100 has left beside an 8B model.
+_CACHE_TOKENS = 450_000
+
+
+class SimEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        parser = EngineFlags("sim")
+        parser.add_argument("--block-size", type=count, default=16)
+        parser.add_argument("--num-gpu-blocks-override", type=count)
+        parser.add_argument("--max-num-seqs", type=count, default=256)
+        parser.add_argument("--max-num-batched-tokens", type=count, default=8192)
+        parser.add_argument("--step-ms", type=float, default=StepTime.base_s * 1e3)
+        parser.add_argument("--prefill-us-per-token", type=float, default=StepTime.per_prefill_token_s * 1e6)
+        parser.add_argument("--kv-ns-per-token", type=float, default=StepTime.per_held_token_s * 1e9)
+        flags = parser.read(settings.args)
+
+        blocks = flags.num_gpu_blocks_override or _CACHE_TOKENS // flags.block_size
+        capacity = blocks * flags.block_size
+        if (flags.max_model_len or 0) > capacity:
+            raise SetupError(f"--max-model-len is over the cache's {capacity} tokens: lower it, or add cache blocks")
+        if settings.model is None or settings.model == BUILT_IN_MODEL:
+            card = built_in_card(flags.max_model_len or DEFAULT_CONTEXT_TOKENS)
+        else:
+            card = card_from_files(settings.model, flags.revision, flags.max_model_len)
+        # Its answers are not the model's, so its source must differ from that of a real engine.
+        self.card = replace(card, source=f"sim:{card.source}", context_tokens=min(card.context_tokens, capacity))
+        self.info = EngineInfo(flags.block_size, blocks, flags.max_num_seqs, has_kv_events=True)
+        self._babbler = Babbler(self.card)
+        self._cache = BlockCache(flags.block_size, blocks)
+        self._scheduler = Scheduler(
+            self._cache,
+            max_running=flags.max_num_seqs,
+            max_batch_tokens=flags.max_num_batched_tokens,
+            step_time=StepTime(flags.step_ms / 1e3, flags.prefill_us_per_token / 1e6, flags.kv_ns_per_token / 1e9),
+        )
+        self._outputs: dict[Job, asyncio.Queue[int]] = {}
+        self._has_work = asyncio.Event()
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
+        stopping = request.stopping
+        prompt_tokens = len(request.token_ids)
+        limit = prompt_tokens + stopping.max_tokens
+        # A request runs to its limit, so that tests and benchmarks get the lengths they ask for. Only one that is
+        # allowed the whole context ends by itself.
+        is_open_ended = limit >= self.card.context_tokens and not stopping.ignore_eos
+
+        def next_token(context: Sequence[int]) -> tuple[int, bool]:
+            may_end = is_open_ended and len(context) - prompt_tokens >= stopping.min_tokens
+            token = self._babbler.next_token(context, may_end=may_end)
+            return token, len(context) + 1 >= limit or token in self.card.eos_token_ids
+
+        job = Job(request.token_ids, request.cache_salt, next_token)
+        tokens = self._outputs[job] = asyncio.Queue[int]()
+        self._scheduler.add(job)
+        self._has_work.set()
+        try:
+            while not (job.is_done and tokens.empty()):
+                token = await tokens.get()
+                yield EngineOutput([token], cached_tokens=job.cached_tokens)
+        finally:
+            del self._outputs[job]
+            self._scheduler.end(job)
+
+    async def run(self, publish: Publish) -> None:
+        loop = asyncio.get_running_loop()
+        while await self._has_work.wait():
+            # Steps are timed from the start of the busy period, so that late wake-ups do not add up.
+            due = loop.time()
+            while not self._scheduler.is_idle:
+                batch = self._scheduler.plan()
+                due += batch.duration_s
+                await asyncio.sleep(due - loop.time())
+                for job in self._scheduler.complete(batch):
+                    self._outputs[job].put_nowait(job.token_ids[-1])
+                publish(self._cache.take_events())
+            self._has_work.clear()
+
+    def kv_usage(self) -> float:
+        return 1 - self._cache.free_blocks / self._cache.total_blocks

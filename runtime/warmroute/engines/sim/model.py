@@ -1,0 +1,58 @@
+"""The simulated model: a built-in tokenizer, and words that depend on nothing but the context."""
+
+import json
+from array import array
+from collections.abc import Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from warmroute.protocol.card import ModelCard
+from warmroute.text.tokenizer import Tokenizer
+
+_WORDS = (  # noqa: SIM905
+    "the a warm cold cache route worker token block queue stream prefix fleet answer holds finds sends keeps waits "
+    "reads quick long short every some one two new old and or to"
+).split()
+_START, _END = "<|im_start|>", "<|im_end|>"
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CONTEXT_WINDOW_TOKENS = 64
+_MEAN_ANSWER_TOKENS = 48
+
+
+def built_in_card(context_tokens: int) -> ModelCard:
+    """A byte-level tokenizer: token N is byte N, and each of the model's words is one token more."""
+    # Byte-level BPE writes the bytes that are not printable as the characters from 256 on.
+    unprintable = [*range(33), *range(127, 161), 173]
+    pieces = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
+    pieces += [pieces[ord(" ")] + word for word in _WORDS]
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": len(pieces) + n, "content": text, **flags} for n, text in enumerate([_START, _END])],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {
+            "type": "BPE",
+            "vocab": {piece: token_id for token_id, piece in enumerate(pieces)},
+            "merges": [],
+            "ignore_merges": True,
+        },
+    }
+    return ModelCard("sim", json.dumps(tokenizer), _TEMPLATE, {"eos_token": _END}, (len(pieces) + 1,), context_tokens)
+
+
+class Babbler:
+    def __init__(self, card: ModelCard) -> None:
+        tokenizer = Tokenizer(card.tokenizer_json)
+        self._words = [tokenizer.encode(f" {word}", add_special_tokens=False)[-1] for word in _WORDS]
+        self._eos = card.eos_token_ids[:1]
+
+    def next_token(self, context: Sequence[int], *, may_end: bool) -> int:
+        roll = xxh3_64_intdigest(array("I", context[-_CONTEXT_WINDOW_TOKENS:]), len(context))
+        if may_end and self._eos and context[-1] in self._words and (roll >> 32) % _MEAN_ANSWER_TOKENS == 0:
+            return self._eos[0]
+        return self._words[roll % len(self._words)]

@@ -1,0 +1,175 @@
+"""The engine that runs on any CPU: an adapter on the continuous batching of transformers 5.20."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import torch
+import transformers
+
+from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
+from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish, refuse_unsupported
+from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.model_files import fetch_model, model_source
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.requests import Sampling, TokenRequest
+
+_log = logging.getLogger(__name__)
+# The whole cache is allocated at the start, and has to hold the longest request.
+_DEFAULT_MAX_CONTEXT_TOKENS = 8192
+# A top-k of at least the vocabulary's size filters nothing.
+_NO_TOP_K = 2**31 - 1
+# Below this vLLM decodes greedily too.
+_MIN_TEMPERATURE = 1e-5
+
+
+class TransformersEngine(Engine):
+    needs_warm_up = True
+
+    def __init__(self, model: str, settings: EngineSettings) -> None:
+        parser = EngineFlags("transformers")
+        parser.add_argument(
+            "--dtype", default="auto", choices=["auto", "float32", "float", "bfloat16", "float16", "half"]
+        )
+        parser.add_argument("--trust-remote-code", action="store_true")
+        parser.add_argument("--block-size", type=count, default=32)
+        parser.add_argument("--num-gpu-blocks-override", type=count)
+        parser.add_argument("--max-num-seqs", type=count, default=32)
+        parser.add_argument("--max-num-batched-tokens", type=count, default=256)
+        flags = parser.read(settings.args)
+
+        folder = fetch_model(model, flags.revision, weights=True)
+        self.accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+        dtype = "float32" if flags.dtype == "auto" and self.accelerator == "cpu" else flags.dtype
+        transformers.logging.disable_progress_bar()
+        try:
+            trust = {"trust_remote_code": flags.trust_remote_code}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+            network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust)
+        except Exception as error:
+            raise SetupError(
+                f"transformers cannot load {model} ({first_line(error)}): use a causal language model in safetensors"
+            ) from error
+        self._defaults = network.generation_config
+        if self._defaults.repetition_penalty not in (None, 1):
+            _log.warning(
+                "the transformers engine does not apply the repetition_penalty in the model's generation config"
+            )
+
+        longest = getattr(network.config.get_text_config(), "max_position_embeddings", DEFAULT_CONTEXT_TOKENS)
+        context = flags.max_model_len or min(longest, _DEFAULT_MAX_CONTEXT_TOKENS)
+        if context > longest:
+            raise SetupError(f"--max-model-len is {context}, but {model} reads at most {longest} tokens: lower it")
+        blocks = flags.num_gpu_blocks_override or 2 * (context // flags.block_size + 1)
+        if blocks * flags.block_size <= context:
+            raise SetupError(f"{blocks} cache blocks cannot hold {context} tokens: add blocks or lower --max-model-len")
+        self.info = EngineInfo(flags.block_size, blocks, flags.max_num_seqs, has_kv_events=False)
+        self.card = card_from_tokenizer(
+            tokenizer,
+            source=model_source(model, folder),
+            generation_eos=self._defaults.eos_token_id,
+            context_tokens=context,
+        )
+        self._request_ids = itertools.count()
+        self._cached_tokens: dict[str, int] = {}
+        try:
+            self._manager = self._start(network.to(self.accelerator), flags.max_num_batched_tokens)
+        except Exception as error:
+            raise SetupError(f"transformers cannot batch {model} ({first_line(error)}): try the vllm engine") from error
+
+    def _start(self, network: Any, max_batch_tokens: int) -> Any:
+        manager = network.init_continuous_batching(
+            # A sampler exists only if its default is not neutral. Every request then sets all three.
+            transformers.GenerationConfig(do_sample=True, temperature=0.5, top_k=1, top_p=0.5, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(
+                page_size=self.info.block_size,
+                num_blocks=self.info.total_blocks,
+                max_batch_tokens=max_batch_tokens,
+                max_requests_per_batch=self.info.max_running,
+                per_request_processors=True,
+            ),
+        )
+        manager.warmup()
+        cache = manager.batch_processor.cache
+        search = cache.search_prefix_match
+
+        # The library reports a request's cache hit nowhere but in this return value.
+        def search_and_count(request_id: str, prompt_ids: list[int]) -> int:
+            matched: int = search(request_id, prompt_ids)
+            if request_id in self._cached_tokens:
+                self._cached_tokens[request_id] = matched
+            return matched
+
+        cache.search_prefix_match = search_and_count
+        manager.start()
+        return manager
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
+        stopping = request.stopping
+        refuse_unsupported("transformers", [("min_tokens", stopping.min_tokens), ("cache_salt", request.cache_salt)])
+        samplers = self._samplers(request.sampling)
+        request_id = str(next(self._request_ids))
+        results: asyncio.Queue[Any] = asyncio.Queue()
+        self._cached_tokens[request_id] = 0
+        self._manager.register_result_handler(request_id, results.put_nowait)
+        try:
+            accepted = self._manager.add_request(
+                request.token_ids,
+                request_id,
+                max_new_tokens=stopping.max_tokens,
+                streaming=True,
+                eos_token_id=[*stopping.stop_token_ids, *(() if stopping.ignore_eos else self.card.eos_token_ids)],
+                **samplers,
+            )
+            if accepted is None:
+                raise EngineDiedError("the batching thread of transformers has stopped")
+            sent = 0
+            while True:
+                result = await results.get()
+                if result.error:
+                    raise RuntimeError(result.error)
+                yield EngineOutput(result.generated_tokens[sent:], cached_tokens=self._cached_tokens[request_id])
+                if result.is_finished():
+                    return
+                sent = len(result.generated_tokens)
+        finally:
+            del self._cached_tokens[request_id]
+            self._manager.cancel_request(request_id)
+            # The library keeps the handler of a cancelled request for ever.
+            self._manager.output_router.result_handlers.pop(request_id, None)
+
+    def _samplers(self, sampling: Sampling) -> dict[str, float]:
+        def chosen(name: str, neutral: float) -> float:
+            values = (getattr(sampling, name), getattr(self._defaults, name), neutral)
+            return float(next(value for value in values if value is not None))
+
+        temperature, top_k = chosen("temperature", 1), int(chosen("top_k", 0))
+        is_greedy = temperature < _MIN_TEMPERATURE
+        refuse_unsupported(
+            "transformers",
+            [
+                ("presence_penalty", sampling.presence_penalty),
+                ("frequency_penalty", sampling.frequency_penalty),
+                ("repetition_penalty", sampling.repetition_penalty not in (None, 1)),
+                ("logit_bias", sampling.logit_bias),
+                ("min_p", sampling.min_p and not is_greedy),
+                ("seed", sampling.seed is not None and not is_greedy),
+            ],
+        )
+        if is_greedy:
+            return {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
+        return {"temperature": temperature, "top_k": top_k if top_k > 0 else _NO_TOP_K, "top_p": chosen("top_p", 1)}
+
+    async def run(self, publish: Publish) -> None:
+        while self._manager.is_running():
+            # A step that was under way when its request was cancelled lands here, where nobody else collects it.
+            while self._manager.get_result(timeout=0):
+                pass
+            await asyncio.sleep(0.5)
+        raise EngineDiedError("the batching thread of transformers has stopped")
+
+    def close(self) -> None:
+        self._manager.stop(hard_stop=True, timeout=5)

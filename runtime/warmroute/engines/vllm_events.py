@@ -1,0 +1,68 @@
+"""Follows the KV events that vLLM's engine process publishes over ZeroMQ."""
+
+import asyncio
+import logging
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from warmroute.engines.engine import Publish
+from warmroute.protocol.kv_events import AllBlocksCleared, KvEvent
+
+_log = logging.getLogger(__name__)
+_REPLAY_TIMEOUT_S = 5
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    timestamp: float
+    events: list[KvEvent]
+
+
+async def follow_events(endpoint: str, replay_endpoint: str, publish: Publish) -> None:
+    context = zmq.asyncio.Context()
+    try:
+        subscriber = context.socket(zmq.SUB)
+        subscriber.subscribe(b"")
+        subscriber.connect(endpoint)
+        expected = 0
+        while True:
+            latest = _numbered(await subscriber.recv_multipart())
+            # ZeroMQ drops what it sends before a subscription has arrived, or to a full queue.
+            missed = await _replay(context, replay_endpoint, expected) if latest[0] > expected else []
+            for sequence, payload in [*missed, latest]:
+                if sequence > expected:
+                    _log.warning("lost KV events %d to %d: the index starts afresh", expected, sequence - 1)
+                    publish([AllBlocksCleared()])
+                if sequence >= expected:
+                    publish(_decode(payload))
+                    expected = sequence + 1
+    finally:
+        context.destroy(linger=0)
+
+
+async def _replay(context: zmq.asyncio.Context, endpoint: str, start: int) -> list[tuple[int, bytes]]:
+    batches = []
+    with context.socket(zmq.DEALER) as dealer:
+        dealer.linger = 0
+        dealer.connect(endpoint)
+        try:
+            async with asyncio.timeout(_REPLAY_TIMEOUT_S):
+                await dealer.send_multipart([b"", start.to_bytes(8, "big")])
+                while (batch := _numbered(await dealer.recv_multipart()))[0] >= 0:
+                    batches.append(batch)
+        except TimeoutError:
+            _log.warning("vLLM did not replay its KV events within %d s", _REPLAY_TIMEOUT_S)
+    return batches
+
+
+def _numbered(frames: list[bytes]) -> tuple[int, bytes]:
+    return int.from_bytes(frames[-2], "big", signed=True), frames[-1]
+
+
+def _decode(payload: bytes) -> list[KvEvent]:
+    try:
+        return msgspec.msgpack.decode(payload, type=_Batch).events
+    except msgspec.DecodeError as error:
+        _log.warning("cannot read a batch of KV events (%s): the index starts afresh", error)
+        return [AllBlocksCleared()]

@@ -1,0 +1,1 @@
+"""Serves one engine to any number of frontends."""

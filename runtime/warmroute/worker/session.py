@@ -1,0 +1,78 @@
+"""One frontend's connection to this worker, and the streams on it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from warmroute.engines.engine import EngineDiedError
+from warmroute.protocol.channel import Channel, ChannelError
+from warmroute.protocol.errors import Fault, RequestError, first_line
+from warmroute.protocol.frames import CacheChange, Cancel, Failure, Submit
+from warmroute.protocol.requests import Delta
+from warmroute.routing.load import Booking, HitCounter, LoadBook
+
+_log = logging.getLogger(__name__)
+
+
+class Session:
+    def __init__(
+        self,
+        channel: Channel,
+        open_stream: Callable[[Submit], AsyncGenerator[Delta, None]],
+        hits: HitCounter,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.channel = channel
+        self.load = LoadBook()
+        # What the next Step will carry.
+        self.deltas: list[Delta] = []
+        self.failures: list[Failure] = []
+        self.cache_changes: list[CacheChange] = []
+        self._open_stream = open_stream
+        self._hits = hits
+        self._on_change = on_change
+        self._streams: dict[int, asyncio.Task[None]] = {}
+
+    async def serve(self) -> None:
+        """Ends by raising when the connection does, which cancels every stream on it."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                match await self.channel.receive():
+                    case Submit() as submit:
+                        self._track(submit.stream_id, tasks.create_task(self._run(submit)))
+                    case Cancel(stream_id):
+                        if stream := self._streams.get(stream_id):
+                            stream.cancel()
+                    case frame:
+                        raise ChannelError(f"unexpected {type(frame).__name__}")
+
+    def _track(self, stream_id: int, task: asyncio.Task[None]) -> None:
+        self._streams[stream_id] = task
+        task.add_done_callback(lambda _: self._streams.pop(stream_id, None))
+
+    async def _run(self, submit: Submit) -> None:
+        prompt_tokens = len(submit.request.token_ids) + len(submit.resumed_ids)
+        booking = Booking(self.load, prompt_tokens=prompt_tokens, prefill_tokens=submit.prefill_tokens)
+        self._on_change()
+        try:
+            async with aclosing(self._open_stream(submit)) as deltas:
+                async for delta in deltas:
+                    booking.add_output(len(delta.token_ids))
+                    if delta.cached_tokens is not None:
+                        self._hits.add(prompt_tokens=prompt_tokens, cached_tokens=delta.cached_tokens)
+                    self.deltas.append(delta)
+                    self._on_change()
+        except EngineDiedError:
+            # The frontend moves the streams of a connection that ends.
+            self.channel.close()
+        except RequestError as error:
+            if error.fault is Fault.ENGINE:
+                _log.error("a request failed: %s", error, exc_info=error.__cause__)
+            self.failures.append(Failure(submit.stream_id, error.fault, str(error), error.param))
+        except Exception as error:
+            _log.exception("a request failed in the engine")
+            self.failures.append(Failure(submit.stream_id, Fault.ENGINE, f"the engine failed: {first_line(error)}"))
+        finally:
+            booking.close()
+            self._on_change()

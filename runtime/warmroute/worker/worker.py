@@ -1,0 +1,122 @@
+"""Accepts frontends, and sends each one frame per engine step: its deltas, the cache's changes and the load."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import partial
+
+from warmroute.engines.engine import Engine
+from warmroute.protocol.channel import Channel, greet_frontend
+from warmroute.protocol.frames import HEARTBEAT_S, Load, Step
+from warmroute.protocol.kv_events import KvEvent
+from warmroute.protocol.requests import Stopping, TokenRequest
+from warmroute.routing.ledger import CacheLedger
+from warmroute.routing.load import HitCounter, add_loads
+from warmroute.text.tokenizer import Tokenizer
+from warmroute.worker.session import Session
+from warmroute.worker.stream import stream_deltas
+
+_log = logging.getLogger(__name__)
+_GREETING_TIMEOUT_S = 10
+# A frontend needs this long to hear of a drain, and may send requests until then.
+_DRAIN_NOTICE_S = 0.2
+
+
+def new_worker_id(name: str) -> str:
+    """New for every process, so that nothing known about a worker outlives its cache. Safe in a header or a key."""
+    plain = "".join(char if char.isascii() and char.isalnum() else "-" for char in name)
+    return f"{plain}-{secrets.token_hex(3)}"
+
+
+class Worker:
+    def __init__(self, engine: Engine, worker_id: str, key: bytes) -> None:
+        self.engine = engine
+        self.id = worker_id
+        self.hits = HitCounter()
+        self.is_draining = False
+        self._key = key
+        self._tokenizer = Tokenizer(engine.card.tokenizer_json)
+        self._ledger = CacheLedger(engine.info.block_size)
+        self._sessions: set[Session] = set()
+        self._is_flush_due = False
+
+    def load(self, *, without: Session | None = None) -> Load:
+        return add_loads(session.load for session in self._sessions if session is not without)
+
+    async def run(self, listener: socket.socket) -> None:
+        """Serves until cancelled, or raises when the engine dies."""
+        async with asyncio.TaskGroup() as tasks:
+
+            def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+                tasks.create_task(self._serve(Channel(reader, writer)))
+
+            tasks.create_task(self.engine.run(self._publish))
+            server = await asyncio.start_server(accept, sock=listener)
+            try:
+                while True:
+                    await asyncio.sleep(HEARTBEAT_S)
+                    self._flush_soon()
+            finally:
+                server.close()
+
+    async def warm_up(self) -> None:
+        """The first request compiles kernels and allocates buffers. It should not be a client's."""
+        if self.engine.needs_warm_up:
+            prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
+            async with aclosing(self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True)))) as outputs:
+                async for _ in outputs:
+                    pass
+
+    async def drain(self) -> None:
+        """Asks frontends to send no more, and waits for the streams to end."""
+        self.is_draining = True
+        self._flush_soon()
+        await asyncio.sleep(_DRAIN_NOTICE_S)
+        while self.load().streams:
+            await asyncio.sleep(_DRAIN_NOTICE_S)
+
+    async def _serve(self, channel: Channel) -> None:
+        session = Session(channel, partial(stream_deltas, self.engine, self._tokenizer), self.hits, self._flush_soon)
+        try:
+            async with asyncio.timeout(_GREETING_TIMEOUT_S):
+                await greet_frontend(channel, self._key, self.id, self.engine.info, self.engine.card)
+            session.cache_changes.append(self._ledger.snapshot())
+            self._sessions.add(session)
+            self._flush_soon()
+            await session.serve()
+        except* OSError as errors:
+            level = logging.DEBUG if session in self._sessions else logging.WARNING
+            _log.log(level, "a frontend's connection ended: %s", errors.exceptions[0])
+        finally:
+            self._sessions.discard(session)
+            channel.close()
+
+    def _publish(self, events: Sequence[KvEvent]) -> None:
+        if changes := self._ledger.apply(events):
+            for session in self._sessions:
+                session.cache_changes += changes
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        # An engine step wakes all its streams in one turn of the loop, so the next turn finds all their deltas.
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        for session in self._sessions:
+            step = Step(
+                foreign_load=self.load(without=session),
+                kv_usage=self.engine.kv_usage(),
+                hits=self.hits.hits,
+                draining=self.is_draining,
+                deltas=session.deltas,
+                failures=session.failures,
+                cache_changes=session.cache_changes,
+            )
+            session.deltas, session.failures, session.cache_changes = [], [], []
+            session.channel.send(step)
