@@ -1,0 +1,40 @@
+{{/* What the release's objects are named after. It has to fit a Service's name with a suffix. */}}
+{{- define "warmroute.name" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- hasPrefix "warmroute" $name | ternary $name (printf "warmroute-%s" $name) | trunc 54 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* Takes (list $ component). */}}
+{{- define "warmroute.selector" -}}
+app.kubernetes.io/name: warmroute
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end -}}
+
+{{/* Takes (list $ component). */}}
+{{- define "warmroute.metadata" -}}
+name: {{ include "warmroute.name" (index . 0) }}-{{ index . 1 }}
+namespace: {{ (index . 0).Release.Namespace | quote }}
+labels:
+  {{- include "warmroute.selector" . | nindent 2 }}
+{{- end -}}
+
+{{/* Takes (list $ part). A tag of digits can arrive as a number. */}}
+{{- define "warmroute.image" -}}
+{{- $root := index . 0 -}}
+{{- $tag := $root.Values.image.tag | default $root.Chart.AppVersion -}}
+{{- $tag = kindIs "string" $tag | ternary $tag (int64 $tag) -}}
+{{- printf "%s/warmroute-%s:%v" (trimSuffix "/" $root.Values.image.registry) (index . 1) $tag -}}
+{{- end -}}
+
+{{- define "warmroute.etcdEndpoints" -}}
+{{- join "," .Values.etcd.endpoints | default (printf "http://%s-etcd.%s.svc:2379" (include "warmroute.name" .) .Release.Namespace) -}}
+{{- end -}}
+
+{{- define "warmroute.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+runAsNonRoot: true
+seccompProfile: {type: RuntimeDefault}
+{{- end -}}

@@ -1,0 +1,1 @@
+"""The controller that turns an LLMDeployment into pods. Every module is private."""

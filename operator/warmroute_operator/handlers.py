@@ -1,0 +1,86 @@
+"""kopf watches. Every event, on a resource or on one of its children, asks for the same reconcile."""
+
+import asyncio
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import kopf
+
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.spec.models import GROUP, KIND, PLURAL, VERSION
+from warmroute_operator.cluster import ApiError, Cluster, connect
+from warmroute_operator.manifests.metadata import OWNER_LABEL
+from warmroute_operator.manifests.pod import PodDefaults
+from warmroute_operator.reconcile import reconcile
+from warmroute_operator.work_queue import WorkQueue
+
+_log = logging.getLogger(__name__)
+_CHILDREN = (("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods"))
+# A watch is renewed this often, so one on a dead connection does not stay silent for ever.
+_WATCH_S = 240
+
+
+async def run_operator(defaults: PodDefaults, namespace: str | None, health_port: int | None) -> None:
+    # kopf names itself after the user, and crashes when the uid has no passwd entry.
+    os.environ.setdefault("POD_ID", os.uname().nodename)
+    async with connect() as cluster:
+        await _check_access(cluster, namespace)
+        _log.info("watching LLMDeployments in %s at %s", namespace or "all namespaces", cluster.address)
+        async with asyncio.TaskGroup() as tasks:
+            queue = WorkQueue(tasks, partial(reconcile, cluster, defaults))
+            await kopf.operator(
+                registry=_handlers(queue),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=namespace is None,
+                namespaces=[namespace] if namespace else [],
+                liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
+            )
+            queue.cancel()
+
+
+async def _check_access(cluster: Cluster, namespace: str | None) -> None:
+    try:
+        await cluster.list(KIND, namespace, limit="1")
+    except ApiError as error:
+        if error.status == 404:
+            raise SetupError("the cluster has no LLMDeployment CRD: install the chart, or apply crds/") from None
+        raise SetupError(f"cannot list LLMDeployments ({error}): check the credentials and their roles") from None
+    except Exception as error:
+        raise SetupError(f"cannot reach {cluster.address} ({first_line(error)}): check KUBECONFIG") from None
+
+
+def _handlers(queue: WorkQueue) -> kopf.OperatorRegistry:
+    # Only event handlers: kopf's others would store their progress on the resource, or add a finalizer.
+    registry = kopf.OperatorRegistry()
+
+    async def resource_changed(body: kopf.Body, **_: Any) -> None:
+        queue.request(body["metadata"]["namespace"], body["metadata"]["name"])
+
+    async def child_changed(body: kopf.Body, **_: Any) -> None:
+        if owner := body["metadata"].get("labels", {}).get(OWNER_LABEL):
+            queue.request(body["metadata"]["namespace"], owner)
+
+    kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(resource_changed)
+    for group, version, plural in _CHILDREN:
+        kopf.on.event(group, version, plural, id=plural, registry=registry)(child_changed)
+
+    @kopf.on.login(registry=registry)
+    def login(**arguments: Any) -> Any:
+        return kopf.login_via_client(**arguments)
+
+    return registry
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Scanning would need the right to watch every namespace and CRD.
+    settings.scanning.disabled = True
+    settings.watching.server_timeout = _WATCH_S
+    settings.watching.client_timeout = _WATCH_S + 30
+    for child in _CHILDREN:
+        settings.watching.label_selectors[child] = OWNER_LABEL
+    return settings

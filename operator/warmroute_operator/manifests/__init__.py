@@ -1,0 +1,1 @@
+"""Pure builders: an LLMDeployment in, the dict of one Kubernetes object out."""

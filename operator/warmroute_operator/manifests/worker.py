@@ -1,0 +1,42 @@
+"""The workers' Deployment."""
+
+from warmroute.spec.commands import worker_arguments
+from warmroute.spec.files import Resource
+from warmroute_operator.manifests.metadata import Manifest
+from warmroute_operator.manifests.overlay import overlay
+from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, pool_name
+
+_GPU = "nvidia.com/gpu"
+_WORKER_PORT = 8081
+_HOME = "/home/warmroute"
+
+
+def worker_deployment(resource: Resource, defaults: PodDefaults) -> Manifest:
+    spec, settings = resource.spec, resource.spec.worker
+    engine = "vllm" if spec.engine == "auto" else spec.engine
+    # The frontend's image has all that the simulated engine needs, and is far smaller than vLLM's.
+    image = settings.image or (defaults.frontend_image if engine == "sim" else defaults.worker_image)
+    arguments = worker_arguments(spec, pool_name(resource), engine=engine, gpus=settings.gpus)
+    container = {
+        "name": "worker",
+        "env": [
+            {"name": "WARMROUTE_WORKER_PORT", "value": str(_WORKER_PORT)},
+            {"name": "WARMROUTE_ADVERTISE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            # Models and compiled kernels go under HOME. torch needs a user name even for a uid that has none.
+            {"name": "HOME", "value": _HOME},
+            {"name": "USER", "value": "warmroute"},
+        ],
+        "ports": [{"name": "worker", "containerPort": _WORKER_PORT}],
+        "resources": overlay({"limits": {_GPU: settings.gpus}} if settings.gpus else {}, settings.resources or {}),
+        "volumeMounts": [{"name": "home", "mountPath": _HOME}, {"name": "shm", "mountPath": "/dev/shm"}],
+    }
+    additions: Manifest = {
+        "containers": [container],
+        # vLLM's processes talk through shared memory, of which a container has only 64 MiB.
+        "volumes": [{"name": "home", "emptyDir": {}}, {"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
+    if settings.gpus:
+        additions["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    pod = overlay(base_pod(resource, "worker", defaults.etcd, image, arguments), additions)
+    # A new worker cannot start before an old one has freed its GPU, unless one happens to be spare.
+    return deployment(resource, "worker", pod, settings, replicas=spec.replicas, surge=not settings.gpus)

@@ -1,0 +1,78 @@
+"""Computes a resource's status from what was observed."""
+
+from dataclasses import dataclass
+
+from warmroute.spec.models import Condition, Status
+from warmroute_operator.manifests.metadata import Manifest, selector
+from warmroute_operator.manifests.service import service_url
+from warmroute_operator.problems import Problem
+
+_MAX_MESSAGE_CHARS = 1000
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """How far one Deployment has come."""
+
+    desired: int = 0
+    existing: int = 0
+    ready: int = 0
+    is_complete: bool = False
+
+    @classmethod
+    def of(cls, deployment: Manifest | None) -> "Rollout":
+        if deployment is None:
+            return cls()
+        status, desired = deployment.get("status", {}), deployment["spec"]["replicas"]
+        existing, updated, ready = (status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas"))
+        is_current = status.get("observedGeneration") == deployment["metadata"]["generation"]
+        return cls(desired, existing, ready, is_current and existing == updated == ready == desired)
+
+
+def plan_status(body: Manifest, frontend: Rollout, workers: Rollout, problem: Problem | None, now: str) -> Manifest:
+    name, generation = body["metadata"]["name"], body["metadata"]["generation"]
+    before = {condition["type"]: condition for condition in body.get("status", {}).get("conditions", [])}
+    counts = (
+        f"{workers.ready} of {workers.desired} workers and {frontend.ready} of {frontend.desired} frontends are ready"
+    )
+
+    def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
+        status = "True" if holds else "False"
+        old = before.get(kind, {})
+        return Condition.model_validate(
+            {
+                "type": kind,
+                "status": status,
+                "reason": reason,
+                "message": message[:_MAX_MESSAGE_CHARS],
+                "observedGeneration": generation,
+                "lastTransitionTime": old["lastTransitionTime"] if old.get("status") == status else now,
+            }
+        )
+
+    is_complete = frontend.is_complete and workers.is_complete
+    can_answer = frontend.ready > 0 and (workers.ready > 0 or not workers.desired)
+    # Ready waits for the whole fleet, so that `kubectl wait` does. It then holds for as long as anything answers.
+    was_ready = before.get("Ready", {}).get("status") == "True"
+    if can_answer and (is_complete or was_ready):
+        ready = condition("Ready", True, "Serving" if workers.desired else "ScaledToZero", counts)
+    elif problem:
+        ready = condition("Ready", False, problem.reason, problem.message)
+    else:
+        ready = condition("Ready", False, "NoFrontend" if is_complete else "Starting", counts)
+    return Status.model_construct(
+        observed_generation=generation,
+        url=service_url(body["metadata"]["namespace"], name),
+        replicas=workers.existing,
+        desired_replicas=workers.desired,
+        ready_replicas=workers.ready,
+        ready_frontends=frontend.ready,
+        selector=",".join(f"{key}={value}" for key, value in selector(name, "worker").items()),
+        conditions=[
+            ready,
+            condition("Progressing", not is_complete, "UpToDate" if is_complete else "RollingOut", counts),
+            condition("Degraded", True, problem.reason, problem.message)
+            if problem
+            else condition("Degraded", False, "Healthy", "no problem was seen"),
+        ],
+    ).model_dump(by_alias=True)
