@@ -1,0 +1,134 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from warmroute import __version__
+
+_POLICIES = ("kv", "round-robin", "least-loaded", "random")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+_RUN_HELP = """\
+in=http          serve the OpenAI API (the default)
+in=dyn://NAME    be a worker of the pool NAME
+out=dyn://NAME   route to the workers of that pool
+out=ENGINE       vllm, transformers, sim, pytok:FILE, or auto (the default): vllm where it can run, else transformers
+
+Arguments after -- go to the engine. Each flag has a variable too, such as WARMROUTE_HTTP_PORT."""
+
+
+class UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.flags: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+    def flag(self, name: str, *aliases: str, help: str, default: str | None = None, **options: Any) -> None:
+        """A flag that falls back on its WARMROUTE_* variable, whose value is checked in the same way."""
+        variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
+        help += f" (default: {default})" if default else ""
+        self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
+        self.flags += [name, *aliases]
+
+    def choice(self, name: str, choices: Sequence[str], *, help: str, default: str) -> None:
+        def check(value: str) -> str:
+            if value not in choices:
+                raise argparse.ArgumentTypeError(f"{value!r} is not one of {', '.join(choices)}")
+            return value
+
+        self.flag(name, help=help, default=default, type=check, metavar="|".join(choices))
+
+
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _add_host(command: _Parser) -> None:
+    command.flag("--host", help="the address to listen on", default="127.0.0.1")
+
+
+def _add_etcd(command: _Parser, default: str) -> None:
+    command.flag("--etcd", help="etcd's endpoints, with commas between", default=default, metavar="URLS")
+
+
+def _add_pod_settings(command: _Parser) -> None:
+    _add_etcd(command, "http://warmroute-etcd.warmroute.svc:2379")
+    for part in ("frontend", "worker"):
+        image = f"localhost/warmroute-{part}:{__version__}"
+        command.flag(
+            f"--{part}-image", help=f"the {part} image, where a spec names none", default=image, metavar="IMAGE"
+        )
+
+
+def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(prog="warmroute", description="LLM serving that routes each request to its cached prefix.")
+    parser.add_argument("--version", action="version", version=f"warmroute {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=_Parser)
+    commands: dict[str, _Parser] = {}
+
+    def command(name: str, summary: str, **options: Any) -> _Parser:
+        commands[name] = subparsers.add_parser(name, help=summary, description=summary, **options)
+        return commands[name]
+
+    up = command("up", "Run an LLMDeployment file on this machine, with no cluster and no etcd.")
+    up.add_argument("file", type=Path, metavar="FILE")
+    _add_host(up)
+    up.flag("--http-port", help="the port of the API; 0 picks a free one", default="8080", type=_port, metavar="N")
+
+    usage = "warmroute run [in=IN] [out=OUT] [flags] [-- engine arguments]"
+    run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_RUN_HELP)
+    run.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
+    run.flag("--name", "--model-name", help="the name that clients use (default: the model)")
+    _add_host(run)
+    run.flag("--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=_port, metavar="N")
+    run.flag("--worker-port", help="the port that frontends connect to (default: a free one)", type=_port, metavar="N")
+    run.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
+    _add_etcd(run, "http://127.0.0.1:2379")
+    run.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
+
+    operator = command("operator", "Run the controller, in a cluster or with a kubeconfig.")
+    operator.flag("--namespace", help="watch only this namespace (default: all)", metavar="NS")
+    _add_pod_settings(operator)
+    operator.flag("--health-port", help="serve /healthz here, on every address", type=_port, metavar="N")
+
+    render = command("render", "Check an LLMDeployment file, and print the manifests that it becomes.")
+    render.add_argument("file", type=Path, metavar="FILE")
+    _add_pod_settings(render)
+
+    for name in ("up", "run", "operator"):
+        commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")
+    return parser, commands
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    ours, engine_args = list(argv), []
+    if ours[:1] == ["run"] and "--" in ours:
+        cut = ours.index("--")
+        ours, engine_args = ours[:cut], ours[cut + 1 :]
+    parser, commands = build_parser()
+    arguments, words = parser.parse_known_args(ours)
+    command = commands[arguments.command]
+    if arguments.command == "run":
+        arguments.input, arguments.output, arguments.engine_args = "http", "auto", engine_args
+    for word in words:
+        name, has_value, value = word.partition("=")
+        if arguments.command == "run" and has_value and name in ("in", "out"):
+            setattr(arguments, f"{name}put", value)
+        elif close := difflib.get_close_matches(name, command.flags, n=1, cutoff=0.8):
+            command.error(f"there is no flag {name}: did you mean {close[0]}?")
+        elif arguments.command == "run" and name.startswith("-"):
+            command.error(f"there is no flag {name}: if it is the engine's, put it after --")
+        else:
+            command.error(f"{name} is not expected here")
+    return arguments

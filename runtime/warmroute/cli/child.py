@@ -1,0 +1,52 @@
+"""The private agreement between `warmroute up` and the `warmroute run` processes that it starts."""
+
+import os
+import signal
+import socket
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmroute.discovery.folder import FolderStore
+
+FOLDER_VARIABLE = "_WARMROUTE_FOLDER"
+NAME_VARIABLE = "_WARMROUTE_CHILD_NAME"
+# One end of a socket pair. The child writes a byte when it is ready, and reads the end of file when the parent dies.
+LIFELINE_VARIABLE = "_WARMROUTE_LIFELINE_FD"
+LISTENER_VARIABLE = "_WARMROUTE_LISTENER_FD"
+
+
+@dataclass(frozen=True)
+class Parent:
+    store: FolderStore
+    lifeline: socket.socket
+    http_listener: socket.socket | None
+
+    def report_ready(self) -> None:
+        self.lifeline.send(b"!")
+
+
+def find_parent() -> Parent | None:
+    """From now on this process and all that it starts end with the parent, even one that is killed."""
+    lifeline = _inherited_socket(LIFELINE_VARIABLE)
+    if lifeline is None:
+        return None
+
+    def end_with_parent() -> None:
+        try:
+            lifeline.recv(1)
+        finally:
+            # The parent made this process the leader of a group of its own.
+            os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    return Parent(FolderStore(Path(os.environ[FOLDER_VARIABLE])), lifeline, _inherited_socket(LISTENER_VARIABLE))
+
+
+def _inherited_socket(variable: str) -> socket.socket | None:
+    descriptor = os.environ.pop(variable, None)
+    if descriptor is None:
+        return None
+    inherited = socket.socket(fileno=int(descriptor))
+    inherited.set_inheritable(False)
+    return inherited

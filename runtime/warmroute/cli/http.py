@@ -1,0 +1,56 @@
+"""The HTTP server of a frontend or a worker, with the routes that both have."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+# Longer than the idle timeout of common load balancers, so that they close a connection before we do.
+_KEEP_ALIVE_S = 75
+
+
+def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
+    app = FastAPI(title="warmroute", openapi_url=None)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response()
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        return Response(status_code=200 if is_ready() else 503)
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )  # fmt: skip
+        super().__init__(config)
+        self._listener = listener
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The process decides what a signal means: there is more to stop than HTTP, and in an order."""
+        yield
+
+    async def run_until_stopped(self) -> None:
+        await self.serve([self._listener])
+
+    def stop(self) -> None:
+        """Accepts no more, and lets `run_until_stopped` return once the open requests are answered."""
+        self.should_exit = True
+
+    def disconnect_clients(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

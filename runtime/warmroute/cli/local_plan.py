@@ -1,0 +1,37 @@
+"""What a spec means on one machine: the processes to start, and the fields that only a cluster has."""
+
+from collections.abc import Sequence
+
+from warmroute.protocol.errors import SetupError
+from warmroute.spec.models import PodSettings, Spec
+
+
+def cluster_only_fields(spec: Spec) -> list[str]:
+    found = []
+    for part, pod in (("worker", spec.worker), ("frontend", spec.frontend)):
+        given = pod.model_dump(by_alias=True, exclude_unset=True, exclude={"env", "gpus"})
+        found += [f"{part}.{name}" for name in given]
+        found += [f"{part}.env[{variable.name}].valueFrom" for variable in pod.env if variable.value_from]
+    return found
+
+
+def plain_environment(pod: PodSettings) -> dict[str, str]:
+    variables = {variable.name: variable.value or "" for variable in pod.env if not variable.value_from}
+    for name, value in variables.items():
+        if "=" in name or "\0" in name + value:
+            raise SetupError(f"the variable {name!r} cannot be set: remove '=' from its name and NUL from its value")
+    return variables
+
+
+def worker_devices(spec: Spec, engine: str, gpus: Sequence[str]) -> list[list[str]]:
+    """The GPUs of each worker. Empty lists mean the CPU."""
+    each = spec.worker.gpus if gpus else 0
+    needed = each * spec.replicas
+    if engine == "vllm" and needed > len(gpus):
+        # vLLM takes nearly all of a GPU's memory, so its workers cannot share one.
+        raise SetupError(
+            f"the workers need {needed} GPUs and this machine has {len(gpus)}: lower replicas or worker.gpus"
+        )
+    return [
+        [gpus[(worker * each + n) % len(gpus)] for n in range(min(each, len(gpus)))] for worker in range(spec.replicas)
+    ]

@@ -1,0 +1,37 @@
+"""The entry point: runs a command, and turns what the user can fix into one line."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from warmroute.cli.arguments import UsageError, parse_arguments
+from warmroute.cli.terminal import ERROR_PREFIX, configure_logging, say
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _run(parse_arguments(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        say(f"{ERROR_PREFIX}{error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from warmroute.protocol.errors import SetupError
+    from warmroute.spec.validation import SpecError
+
+    level = getattr(arguments, "log_level", "info")
+    configure_logging(level)
+    # A container's first process ignores SIGTERM unless it has a handler. A command may replace this one.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        importlib.import_module(f"warmroute.cli.{arguments.command}").main(arguments)
+    except (SetupError, SpecError) as error:
+        if level == "debug":
+            raise
+        say(f"{ERROR_PREFIX}{error}")
+        sys.exit(1)

@@ -1,0 +1,23 @@
+"""`warmroute operator`: the controller."""
+
+import argparse
+import asyncio
+
+from warmroute.engines.machine import is_installed
+from warmroute.protocol.endpoints import parse_etcd_endpoints
+from warmroute.protocol.errors import SetupError
+from warmroute_operator.manifests.pod import PodDefaults
+
+
+def pod_defaults(arguments: argparse.Namespace) -> PodDefaults:
+    etcd = ",".join(map(str, parse_etcd_endpoints(arguments.etcd)))
+    return PodDefaults(etcd, arguments.frontend_image, arguments.worker_image)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    defaults = pod_defaults(arguments)
+    if not (is_installed("kopf") and is_installed("kubernetes")):
+        raise SetupError("the operator needs kopf and kubernetes: run pip install '.[operator]' in a checkout")
+    from warmroute_operator.handlers import run_operator
+
+    asyncio.run(run_operator(defaults, arguments.namespace, arguments.health_port))

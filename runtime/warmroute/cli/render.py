@@ -1,0 +1,17 @@
+"""`warmroute render`: the manifests that the operator would apply for a file."""
+
+import argparse
+import json
+import sys
+
+import yaml
+
+from warmroute.cli.operator import pod_defaults
+from warmroute.spec.files import read_resource
+from warmroute_operator.manifests.children import children
+
+
+def main(arguments: argparse.Namespace) -> None:
+    manifests = children(read_resource(arguments.file), pod_defaults(arguments))
+    # Through JSON, because YAML would write a dict that two manifests share as an anchor and an alias.
+    yaml.safe_dump_all(json.loads(json.dumps(manifests)), sys.stdout, sort_keys=False)

@@ -1,0 +1,46 @@
+"""Listening sockets, opened before any slow work so that a busy port is reported at once."""
+
+import errno
+import socket
+
+from warmroute.protocol.endpoints import Endpoint
+from warmroute.protocol.errors import SetupError
+
+_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_BACKLOG = 2048
+
+
+def listen(host: str, port: int, port_flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+    except (OSError, TypeError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            raise SetupError(f"port {port} is in use: stop what holds it, or choose another with {port_flag}") from None
+        if code == errno.EACCES:
+            raise SetupError(f"port {port} needs privileges: choose one above 1023 with {port_flag}") from None
+        raise SetupError(f"cannot listen on {host}: give --host an address of this machine, or 0.0.0.0") from None
+
+
+def local_endpoint(listener: socket.socket) -> Endpoint:
+    """Where a client on this machine reaches the socket."""
+    host, port = listener.getsockname()[:2]
+    return Endpoint(_ANY_ADDRESS.get(host, host), port)
+
+
+def advertised_host(host: str, etcd: Endpoint) -> str:
+    """For a worker that listens on every address: the one that faces etcd, which frontends can reach as well."""
+    if host not in _ANY_ADDRESS:
+        return host
+    try:
+        family = socket.AF_INET if host == "0.0.0.0" else socket.AF_UNSPEC
+        family, kind, _, _, address = socket.getaddrinfo(etcd.host, etcd.port, family, socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            # Connecting a datagram socket only looks up the route.
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise SetupError(
+            f"found no route to etcd at {etcd} ({error.strerror}): correct --etcd, or set --advertise-host"
+        ) from None

@@ -1,0 +1,96 @@
+"""Runs the processes of `warmroute up`: shows their logs, restarts one that dies, and leaves none behind."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from warmroute.cli import child
+from warmroute.cli.terminal import ERROR_PREFIX, say
+from warmroute.protocol.errors import SetupError
+
+_STOP_TIMEOUT_S = 8
+_RESTART_DELAY_S = 1
+_MAX_LINE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    http_listener: socket.socket | None = None
+
+
+async def keep_running(program: Program, ready: asyncio.Event) -> None:
+    """Raises if the program fails before it has ever been ready. After that it is restarted, as a pod would be."""
+    while True:
+        reason = await _run_once(program, ready)
+        if not ready.is_set():
+            raise SetupError(reason)
+        say(f"[{program.name}] {reason}; starting it again")
+        await asyncio.sleep(_RESTART_DELAY_S)
+
+
+async def _run_once(program: Program, ready: asyncio.Event) -> str:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        shared = {child.LIFELINE_VARIABLE: theirs.fileno()}
+        if program.http_listener:
+            shared[child.LISTENER_VARIABLE] = program.http_listener.fileno()
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps the current folder off the module path, as the `warmroute` script does.
+            *(sys.executable, "-P", "-u", "-m", "warmroute", *program.arguments),
+            env={**program.environment, child.NAME_VARIABLE: program.name, **{k: str(v) for k, v in shared.items()}},
+            pass_fds=list(shared.values()),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=_MAX_LINE_BYTES,
+            # A group of its own, so that the engine's processes can be ended with it.
+            start_new_session=True,
+        )
+        assert process.stdout is not None
+        theirs.close()
+        relay = asyncio.create_task(_relay(program.name, process.stdout))
+        try:
+            ours.setblocking(False)
+            while await asyncio.get_running_loop().sock_recv(ours, 1):
+                ready.set()
+        finally:
+            await _end(process)
+            last_error = await relay
+    return last_error or f"{program.name} ended with status {process.returncode}"
+
+
+async def _relay(name: str, output: asyncio.StreamReader) -> str | None:
+    """Returns the program's own account of its failure, which the caller shows once for all programs."""
+    error = None
+    while not output.at_eof():
+        with suppress(ValueError):  # An overlong line is dropped.
+            # A progress bar redraws itself after a carriage return.
+            line = (await output.readline()).decode(errors="replace").rstrip().rpartition("\r")[2]
+            if error and line:
+                say(f"[{name}] {ERROR_PREFIX}{error}")
+                error = None
+            if line.startswith(ERROR_PREFIX):
+                error = line.removeprefix(ERROR_PREFIX)
+            elif line:
+                say(f"[{name}] {line}")
+    return error
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError, TimeoutError):
+        process.send_signal(signal.SIGINT)
+        async with asyncio.timeout(_STOP_TIMEOUT_S):
+            # Not wait(), which also waits for the pipe, and an engine's process may still hold that.
+            while process.returncode is None:
+                await asyncio.sleep(0.02)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()

@@ -1,0 +1,99 @@
+"""`warmroute up`: an LLMDeployment as a frontend and worker processes on this machine."""
+
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+
+from warmroute.cli import child
+from warmroute.cli.local_plan import cluster_only_fields, plain_environment, worker_devices
+from warmroute.cli.sockets import listen, local_endpoint
+from warmroute.cli.supervisor import Program, keep_running
+from warmroute.cli.terminal import say
+from warmroute.engines.catalog import prefetch_model, resolve_engine
+from warmroute.engines.machine import visible_gpus
+from warmroute.protocol.endpoints import Endpoint
+from warmroute.protocol.errors import SetupError, first_of
+from warmroute.spec.commands import POOL_KEY_VARIABLE, frontend_arguments, worker_arguments
+from warmroute.spec.files import read_resource
+from warmroute.spec.models import Spec
+
+_POOL = "local"
+_PROGRESS_EVERY_S = 15
+
+
+def main(arguments: argparse.Namespace) -> None:
+    spec = read_resource(arguments.file).spec
+    engine = resolve_engine(spec.engine, spec.model)
+    if not spec.replicas:
+        raise SetupError(f"{arguments.file} has replicas: 0, so nothing would ever answer: set it to 1 or more")
+    with (
+        listen(arguments.host, arguments.http_port, "--http-port") as listener,
+        tempfile.TemporaryDirectory(prefix="warmroute-") as folder,
+    ):
+        programs = _programs(spec, engine, listener, folder, arguments.log_level)
+        if ignored := cluster_only_fields(spec):
+            say(f"Ignoring what only a cluster has: {', '.join(ignored)}")
+        # The hub client reads its token and its cache from the environment, and the workers' may name them.
+        os.environ.update({k: v for k, v in plain_environment(spec.worker).items() if k.startswith("HF_")})
+        prefetch_model(engine, spec.model, spec.engine_args)
+        say(f"Starting a frontend and {spec.replicas} {engine} worker{'s' if spec.replicas > 1 else ''}")
+        try:
+            asyncio.run(_supervise(programs, spec, local_endpoint(listener)))
+        except* SetupError as errors:
+            raise first_of(errors) from None
+
+
+def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log_level: str) -> list[Program]:
+    # WARMROUTE_HTTP_PORT and its kind were meant for `up`. The workers would fight over that port.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
+    ours = {child.FOLDER_VARIABLE: folder, POOL_KEY_VARIABLE: secrets.token_hex(32), "WARMROUTE_LOG_LEVEL": log_level}
+    frontend_environment = inherited | ours | plain_environment(spec.frontend)
+    programs = [Program("frontend", frontend_arguments(spec, _POOL), frontend_environment, listener)]
+    gpus = visible_gpus()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for number, devices in enumerate(worker_devices(spec, engine, gpus)):
+        # Workers that each took every core would slow one another many times over.
+        environment = {"OMP_NUM_THREADS": str(max(1, cores // spec.replicas))} | inherited | ours
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        command = worker_arguments(spec, _POOL, engine=engine, gpus=len(devices))
+        programs.append(Program(f"worker-{number}", command, environment | plain_environment(spec.worker)))
+    return programs
+
+
+async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    ready = {program.name: asyncio.Event() for program in programs}
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(keep_running(program, ready[program.name])) for program in programs]
+        tasks.append(group.create_task(_report_progress(ready, spec, endpoint)))
+        await stop.wait()
+        for task in tasks:
+            task.cancel()
+        say("Stopping")
+
+
+async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint: Endpoint) -> None:
+    started = time.monotonic()
+    for event in ready.values():
+        while not event.is_set():
+            try:
+                await asyncio.wait_for(event.wait(), _PROGRESS_EVERY_S)
+            except TimeoutError:
+                waiting = ", ".join(name for name, other in ready.items() if not other.is_set())
+                say(f"Still loading after {time.monotonic() - started:.0f} s: {waiting}")
+    say(f"Ready after {time.monotonic() - started:.0f} s at {endpoint}/v1. Ctrl-C stops it. Try:")
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    body = json.dumps({"model": spec.client_model_name, "messages": messages, "max_tokens": 64})
+    words = ["curl", f"{endpoint}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    print(shlex.join(words), flush=True)

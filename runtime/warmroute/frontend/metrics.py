@@ -1,0 +1,46 @@
+"""The fleet's gauges and counters, read at scrape time. Every label value comes from a worker, none from a client."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.served_model import ServedModel
+from warmroute.routing.workers import WorkerState
+
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+_Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
+
+_PER_MODEL: list[tuple[str, str, Callable[[ServedModel], float]]] = [
+    ("queue_depth", "Requests waiting for a worker", ServedModel.queue_depth),
+    ("requests_in_flight", "Requests on workers", lambda m: sum(worker.own_load.streams for worker in m.workers())),
+    ("workers", "Connected workers that take requests", lambda m: sum(not worker.draining for worker in m.workers())),
+]
+_PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
+    (_Gauge, "kv_hit_rate", "Cached share of recent prompts' tokens, by the engine's count", lambda w: w.measured.rate),
+    (_Counter, "prompt_tokens", "Prompt tokens that the engine counted", lambda w: w.measured.prompt_tokens),
+    (_Counter, "cached_tokens", "Prompt tokens that the engine found cached", lambda w: w.measured.cached_tokens),
+    (_Gauge, "kv_predicted_hit_rate", "The hit rate that this frontend expected", lambda w: w.predicted.hits.rate),
+    (_Counter, "routed_tokens", "Prompt tokens that this frontend sent", lambda w: w.predicted.hits.prompt_tokens),
+    (_Counter, "predicted_cached_tokens", "Those it expected to be cached", lambda w: w.predicted.hits.cached_tokens),
+]
+
+
+class FleetMetrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        models = self._fleet.models.values()
+        for name, meaning, read_model in _PER_MODEL:
+            gauge = GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["model"])
+            for model in models:
+                gauge.add_metric([model.name], read_model(model))
+            yield gauge
+        for family, name, meaning, read_worker in _PER_WORKER:
+            metric = family(f"warmroute_{name}", meaning, labels=["model", "worker"])
+            for model in models:
+                for worker in model.workers():
+                    metric.add_metric([model.name, worker.id], read_worker(worker))
+            yield metric

@@ -1,0 +1,74 @@
+"""One model name that clients can ask for, and the revisions behind it, of which a rollout has two."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+
+from warmroute.frontend.dispatcher import Dispatcher
+from warmroute.frontend.limits import Limits
+from warmroute.frontend.prompts import PromptEncoder
+from warmroute.protocol.errors import Fault, RequestError
+from warmroute.routing.workers import WorkerState
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The workers that share a model card. Token ids mean the same on all of them, and on no other."""
+
+    encoder: PromptEncoder
+    dispatcher: Dispatcher
+
+
+class ServedModel:
+    def __init__(self, name: str, limits: Limits) -> None:
+        self.name = name
+        self.created = int(time.time())
+        self.revisions: dict[str, Revision] = {}
+        # Choices that are waiting for a first worker, or are being tokenized.
+        self.untokenized = 0
+        # The bodies of the requests that have no output yet.
+        self.waiting_bytes = 0
+        self._limits = limits
+        self._has_workers = asyncio.Event()
+
+    def workers(self) -> list[WorkerState]:
+        return [
+            worker for revision in self.revisions.values() for worker in revision.dispatcher.router.workers.values()
+        ]
+
+    def queue_depth(self) -> int:
+        return self.untokenized + sum(len(revision.dispatcher.router.queue) for revision in self.revisions.values())
+
+    def check_room(self, choices: int, body_bytes: int) -> None:
+        limits, depth = self._limits, self.queue_depth()
+        if choices > limits.choices:
+            raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
+        if depth + choices > limits.queue_depth or self.waiting_bytes + body_bytes > limits.queue_bytes:
+            raise RequestError(f"the queue is full, with {depth} waiting: try again shortly", fault=Fault.QUEUE_FULL)
+
+    async def choose_revision(self) -> Revision:
+        """Waits for a worker, then gives each revision its share of the requests."""
+        try:
+            async with asyncio.timeout(self._limits.cold_start_wait_s):
+                while not self._has_workers.is_set():
+                    await self._has_workers.wait()
+        except TimeoutError:
+            message = f"no worker for {self.name} came up within {self._limits.cold_start_wait_s:g} s: check their logs"
+            raise RequestError(message, fault=Fault.UNAVAILABLE) from None
+        revisions = list(self.revisions.values())
+        return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
+
+    def workers_changed(self) -> None:
+        """Call after a worker has come, gone or begun to drain."""
+        live = {digest for digest, revision in self.revisions.items() if revision.dispatcher.router.accepting()}
+        if live:
+            self._has_workers.set()
+        else:
+            self._has_workers.clear()
+        for digest, revision in list(self.revisions.items()):
+            dispatcher = revision.dispatcher
+            dispatcher.is_superseded = bool(live) and digest not in live
+            dispatcher.dispatch()
+            if dispatcher.is_superseded and not dispatcher.router.workers:
+                del self.revisions[digest]
