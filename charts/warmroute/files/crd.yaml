@@ -99,8 +99,7 @@ spec:
                       properties:
                         name:
                           description: The variable's name.
-                          maxLength: 1024
-                          minLength: 1
+                          pattern: ^[^=]+$
                           type: string
                         value:
                           x-kubernetes-preserve-unknown-fields: true
@@ -143,8 +142,7 @@ spec:
                       properties:
                         name:
                           description: The variable's name.
-                          maxLength: 1024
-                          minLength: 1
+                          pattern: ^[^=]+$
                           type: string
                         value:
                           x-kubernetes-preserve-unknown-fields: true

@@ -1,5 +1,6 @@
 """The HTTP server of a frontend or a worker, with the routes that both have."""
 
+import asyncio
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,10 @@ class HttpServer(uvicorn.Server):
         """Accepts no more, and lets `run_until_stopped` return once the open requests are answered."""
         self.should_exit = True
 
-    def disconnect_clients(self) -> None:
+    async def abort(self) -> None:
+        """Stops, and cuts off the open requests. Their handlers then end as they do when a client leaves."""
+        self.stop()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=1)

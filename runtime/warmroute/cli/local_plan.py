@@ -16,11 +16,7 @@ def cluster_only_fields(spec: Spec) -> list[str]:
 
 
 def plain_environment(pod: PodSettings) -> dict[str, str]:
-    variables = {variable.name: variable.value or "" for variable in pod.env if not variable.value_from}
-    for name, value in variables.items():
-        if "=" in name or "\0" in name + value:
-            raise SetupError(f"the variable {name!r} cannot be set: remove '=' from its name and NUL from its value")
-    return variables
+    return {variable.name: variable.value or "" for variable in pod.env if not variable.value_from}
 
 
 def worker_devices(spec: Spec, engine: str, gpus: Sequence[str]) -> list[list[str]]:

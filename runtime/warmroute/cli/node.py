@@ -64,11 +64,12 @@ class Node:
                 serving.append(tasks.create_task(self._role.worker.run(self._role.listener)))
             membership = tasks.create_task(self._join())
 
-            await self._stop.wait()
-            membership.cancel()
-            await self._drain(http)
-            self._http.stop()
-            self._http.disconnect_clients()
+            try:
+                await self._stop.wait()
+                membership.cancel()
+                await self._drain(http)
+            finally:
+                await self._http.abort()
             for task in serving:
                 task.cancel()
 

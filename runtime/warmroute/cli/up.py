@@ -11,6 +11,10 @@ import socket
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
+from http.client import HTTPConnection
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.cli import child
 from warmroute.cli.local_plan import cluster_only_fields, plain_environment, worker_devices
@@ -62,6 +66,7 @@ def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log
     for number, devices in enumerate(worker_devices(spec, engine, gpus)):
         # Workers that each took every core would slow one another many times over.
         environment = {"OMP_NUM_THREADS": str(max(1, cores // spec.replicas))} | inherited | ours
+        environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         command = worker_arguments(spec, _POOL, engine=engine, gpus=len(devices))
@@ -92,8 +97,21 @@ async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint
             except TimeoutError:
                 waiting = ", ".join(name for name, other in ready.items() if not other.is_set())
                 say(f"Still loading after {time.monotonic() - started:.0f} s: {waiting}")
+    # A worker is ready once it has registered, a moment before the frontend has connected to it.
+    while await asyncio.to_thread(_connected_workers, endpoint) < spec.replicas:
+        await asyncio.sleep(0.1)
     say(f"Ready after {time.monotonic() - started:.0f} s at {endpoint}/v1. Ctrl-C stops it. Try:")
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": spec.client_model_name, "messages": messages, "max_tokens": 64})
     words = ["curl", f"{endpoint}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
     print(shlex.join(words), flush=True)
+
+
+def _connected_workers(endpoint: Endpoint) -> float:
+    try:
+        with closing(HTTPConnection(endpoint.host, endpoint.port, timeout=2)) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+    except OSError:
+        return 0
+    return sum(sample.value for family in families if family.name == "warmroute_workers" for sample in family.samples)

@@ -65,7 +65,9 @@ class PytokEngine(Engine):
             raise SetupError(f"{self._describe(error)}: correct the engine file") from error
         self._generate: Any = getattr(module, "generate", None)
         self._kv_events: Any = getattr(module, "kv_events", None)
-        if not callable(self._generate) or inspect.iscoroutinefunction(self._generate):
+        # Not isasyncgenfunction, which a decorated generator would fail.
+        is_another_kind = inspect.iscoroutinefunction(self._generate) or inspect.isgeneratorfunction(self._generate)
+        if not callable(self._generate) or is_another_kind:
             raise SetupError(
                 f"{path.name} has no async generator generate: define `async def generate(request)` with a yield"
             )

@@ -13,17 +13,16 @@ from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish, refuse_unsupported
 from warmroute.engines.flags import EngineFlags, count
 from warmroute.engines.model_files import fetch_model, model_source
-from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.errors import RequestError, SetupError, first_line
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.requests import Sampling, TokenRequest
 
 _log = logging.getLogger(__name__)
 # The whole cache is allocated at the start, and has to hold the longest request.
 _DEFAULT_MAX_CONTEXT_TOKENS = 8192
-# A top-k of at least the vocabulary's size filters nothing.
-_NO_TOP_K = 2**31 - 1
 # Below this vLLM decodes greedily too.
 _MIN_TEMPERATURE = 1e-5
+_STOPPED = "the batching thread of transformers has stopped"
 
 
 class TransformersEngine(Engine):
@@ -53,6 +52,7 @@ class TransformersEngine(Engine):
             raise SetupError(
                 f"transformers cannot load {model} ({first_line(error)}): use a causal language model in safetensors"
             ) from error
+        self._vocabulary_size: int = network.config.get_text_config().vocab_size
         self._defaults = network.generation_config
         if self._defaults.repetition_penalty not in (None, 1):
             _log.warning(
@@ -110,6 +110,8 @@ class TransformersEngine(Engine):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         stopping = request.stopping
         refuse_unsupported("transformers", [("min_tokens", stopping.min_tokens), ("cache_salt", request.cache_salt)])
+        if max(request.token_ids) >= self._vocabulary_size:
+            raise RequestError(f"the prompt has a token beyond the model's {self._vocabulary_size} embeddings")
         samplers = self._samplers(request.sampling)
         request_id = str(next(self._request_ids))
         results: asyncio.Queue[Any] = asyncio.Queue()
@@ -125,11 +127,14 @@ class TransformersEngine(Engine):
                 **samplers,
             )
             if accepted is None:
-                raise EngineDiedError("the batching thread of transformers has stopped")
+                raise EngineDiedError(_STOPPED)
             sent = 0
             while True:
                 result = await results.get()
                 if result.error:
+                    # This returns why it cannot.
+                    if self._manager.background_thread_status.can_accept_new_requests():
+                        raise EngineDiedError(f"{_STOPPED} ({result.error})")
                     raise RuntimeError(result.error)
                 yield EngineOutput(result.generated_tokens[sent:], cached_tokens=self._cached_tokens[request_id])
                 if result.is_finished():
@@ -161,7 +166,9 @@ class TransformersEngine(Engine):
         )
         if is_greedy:
             return {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
-        return {"temperature": temperature, "top_k": top_k if top_k > 0 else _NO_TOP_K, "top_p": chosen("top_p", 1)}
+        # A top-k beyond the vocabulary would crash the batching thread.
+        top_k = top_k if 0 < top_k < self._vocabulary_size else self._vocabulary_size
+        return {"temperature": temperature, "top_k": top_k, "top_p": chosen("top_p", 1)}
 
     async def run(self, publish: Publish) -> None:
         while self._manager.is_running():
@@ -169,7 +176,7 @@ class TransformersEngine(Engine):
             while self._manager.get_result(timeout=0):
                 pass
             await asyncio.sleep(0.5)
-        raise EngineDiedError("the batching thread of transformers has stopped")
+        raise EngineDiedError(_STOPPED)
 
     def close(self) -> None:
         self._manager.stop(hard_stop=True, timeout=5)

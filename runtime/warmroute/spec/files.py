@@ -1,5 +1,6 @@
 """Reads an LLMDeployment from the file that one would give to `kubectl apply`."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,16 @@ class Resource:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps dates as text, as kubectl does."""
+    """Keeps dates as text, as kubectl does, and refuses a repeated key, of which one value would be lost."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise SpecError(f"{key.value} appears twice, again on line {key.start_mark.line + 1}: keep one")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -32,12 +42,13 @@ def read_resource(path: Path) -> Resource:
         return _parse(_find_document(path))
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None
+    except RecursionError:
+        raise SpecError(f"{path}: it nests too deeply, or an alias contains itself: flatten it") from None
 
 
 def _find_document(path: Path) -> dict[str, Any]:
     try:
-        # Given bytes, the parser finds the encoding from the byte order mark.
-        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+        documents = _load(path.read_bytes())
     except OSError as error:
         raise SpecError(f"{error.strerror}: give the path of an {KIND} file") from None
     except yaml.MarkedYAMLError as error:
@@ -49,6 +60,15 @@ def _find_document(path: Path) -> dict[str, Any]:
     if len(found) != 1:
         raise SpecError(f"found {len(found)} documents with 'kind: {KIND}'; the file needs exactly one")
     return found[0]
+
+
+def _load(content: bytes) -> list[Any]:
+    """Given bytes, both parsers find the encoding from the byte order mark."""
+    try:
+        # JSON first: YAML is nearly a superset, but does not allow tabs for indentation.
+        return [json.loads(content)]
+    except ValueError:
+        return list(yaml.load_all(content, _Loader))
 
 
 def _parse(document: dict[str, Any]) -> Resource:

@@ -42,7 +42,7 @@ class _Model(BaseModel):
 
 
 class EnvVar(_Model):
-    name: _Name
+    name: Annotated[str, Field(pattern="^[^=]+$")]
     """The variable's name."""
     value: _Text | None = None
     """Its value."""

@@ -1,6 +1,7 @@
 """Checks a spec as the API server does, and says what is wrong in the user's terms."""
 
 import difflib
+import re
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -15,16 +16,18 @@ class SpecError(Exception):
 
 def parse_spec(fields: object) -> Spec:
     try:
-        return Spec.model_validate(_without_nulls(fields))
+        return Spec.model_validate(_cleaned(fields))
     except ValidationError as error:
         raise SpecError("; ".join(_explain(problem) for problem in error.errors())) from None
 
 
-def _without_nulls(value: object) -> object:
+def _cleaned(value: object) -> object:
     """The API server drops a field that is null, as a key with nothing after it is."""
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        raise SpecError(f"spec has {value!r}, which no process can be given: remove the NUL or the broken character")
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _cleaned(item) for key, item in value.items() if item is not None}
+    return [_cleaned(item) for item in value] if isinstance(value, list) else value
 
 
 def _explain(problem: Any) -> str:
@@ -35,7 +38,12 @@ def _explain(problem: Any) -> str:
         case "extra_forbidden":
             return f"{path} is not a field: {_suggest(problem['loc'])}"
         case "string_pattern_mismatch":
-            return f"{path} is {problem['input']!r}: use auto, vllm, transformers, sim or pytok:FILE"
+            remedy = (
+                "use auto, vllm, transformers, sim or pytok:FILE"
+                if path == "spec.engine"
+                else "give a name without '='"
+            )
+            return f"{path} is {problem['input']!r}: {remedy}"
         case "model_type":
             return f"{path} is {problem['input']!r}: it should be a mapping of fields"
     return f"{path} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}"

@@ -5,11 +5,11 @@ import logging
 import secrets
 import socket
 from collections.abc import Sequence
-from contextlib import aclosing
 from functools import partial
 
-from warmroute.engines.engine import Engine
+from warmroute.engines.engine import Engine, EngineDiedError
 from warmroute.protocol.channel import Channel, greet_frontend
+from warmroute.protocol.errors import first_line
 from warmroute.protocol.frames import HEARTBEAT_S, Load, Step
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import Stopping, TokenRequest
@@ -64,11 +64,14 @@ class Worker:
 
     async def warm_up(self) -> None:
         """The first request compiles kernels and allocates buffers. It should not be a client's."""
-        if self.engine.needs_warm_up:
-            prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
-            async with aclosing(self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True)))) as outputs:
-                async for _ in outputs:
-                    pass
+        if not self.engine.needs_warm_up:
+            return
+        prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
+        try:
+            async for _ in self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True))):
+                pass
+        except Exception as error:
+            raise EngineDiedError(f"the engine failed its warm-up ({first_line(error)})") from error
 
     async def drain(self) -> None:
         """Asks frontends to send no more, and waits for the streams to end."""

@@ -1,0 +1,97 @@
+"""From what was observed to conditions."""
+
+import pytest
+
+from warmroute_operator.problems import Problem, find_problem
+from warmroute_operator.status import Rollout, plan_status
+
+
+def rollout(desired, ready, *, updated=None, observed=2):
+    status = {"observedGeneration": observed, "replicas": desired, "readyReplicas": ready}
+    status["updatedReplicas"] = desired if updated is None else updated
+    return Rollout.of({"metadata": {"generation": 2}, "spec": {"replicas": desired}, "status": status})
+
+
+def plan(workers, *, before=None, frontend=None, problem=None, now="t1"):
+    body = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}, "status": before or {}}
+    return plan_status(body, frontend or rollout(1, 1), workers, problem, now)
+
+
+def holding(status):
+    return {
+        condition["type"]: condition["reason"] for condition in status["conditions"] if condition["status"] == "True"
+    }
+
+
+def test_ready_waits_for_the_whole_fleet_and_then_holds_while_any_worker_answers():
+    status, seen = None, []
+    for ready in (0, 1, 2, 1, 0):
+        status = plan(rollout(2, ready), before=status)
+        seen.append("Ready" in holding(status))
+
+    assert seen == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("workers", "frontend", "expected"),
+    [
+        (rollout(2, 2), rollout(1, 1), {"Ready": "Serving"}),
+        (rollout(0, 0), rollout(1, 1), {"Ready": "ScaledToZero"}),
+        (rollout(2, 2), rollout(1, 0), {"Progressing": "RollingOut"}),
+        (rollout(2, 2), rollout(0, 0), {}),
+        (rollout(2, 2, updated=1), rollout(1, 1), {"Progressing": "RollingOut"}),
+        (rollout(2, 2, observed=1), rollout(1, 1), {"Progressing": "RollingOut"}),
+        (Rollout.of(None), rollout(1, 1), {"Progressing": "RollingOut"}),
+    ],
+)
+def test_the_conditions_of_a_new_resource(workers, frontend, expected):
+    assert holding(plan(workers, frontend=frontend)) == expected
+
+
+def test_the_status_has_the_address_and_the_counts_and_changes_only_with_them():
+    status = plan(rollout(3, 2))
+
+    assert (status["url"], status["observedGeneration"]) == ("http://chat.team.svc:8080", 3)
+    assert (status["desiredReplicas"], status["readyReplicas"], status["readyFrontends"]) == (3, 2, 1)
+    assert plan(rollout(3, 2), before=status, now="t2") == status
+    later = plan(rollout(3, 3), before=status, now="t2")
+    assert [condition["lastTransitionTime"] for condition in later["conditions"]] == ["t2", "t2", "t1"]
+
+
+def test_a_problem_degrades_a_resource_that_still_answers():
+    status = plan(rollout(2, 1), before=plan(rollout(2, 2)), problem=Problem("Crashed", "why"))
+
+    assert holding(status) == {"Ready": "Serving", "Progressing": "RollingOut", "Degraded": "Crashed"}
+
+
+def pod(ready=False, metadata=None, **states):
+    container = {"ready": ready, "image": "image", "state": {"running": {}}, **states}
+    return {"metadata": {"name": "p", **(metadata or {})}, "status": {"containerStatuses": [container]}}
+
+
+CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: the model is gated\nshutting down\n"}}
+
+
+@pytest.mark.parametrize(
+    ("observed", "expected"),
+    [
+        (pod(lastState=CRASH), Problem("Crashed", "p exited with status 1: the model is gated")),
+        (
+            pod(state={"terminated": {"exitCode": 139}}),
+            Problem("Crashed", "p exited with status 139: it left no message"),
+        ),
+        (
+            pod(lastState={"terminated": {"exitCode": 137, "reason": "OOMKilled"}}),
+            Problem("OutOfMemory", "p ran out of memory: raise its memory limit under resources"),
+        ),
+        (
+            pod(state={"waiting": {"reason": "CreateContainerConfigError", "message": "no secret"}}),
+            Problem("CannotStart", "p cannot start: no secret"),
+        ),
+        (pod(), None),
+        (pod(ready=True, lastState=CRASH), None),
+        (pod(metadata={"deletionTimestamp": "t"}, state=CRASH), None),
+    ],
+)
+def test_a_pods_trouble_is_put_in_words(observed, expected):
+    assert find_problem([], [observed]) == expected

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+from hypothesis import settings
+
+from runtime_tests.stack import Stack
+from warmroute.engines.sim.model import built_in_card
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def stack():
+    async with Stack() as running:
+        yield running
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    """A model's files without weights, around the byte-level tokenizer of the sim engine."""
+    card, folder = built_in_card(512), tmp_path / "tiny-model"
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(card.tokenizer_json)
+    settings = {"chat_template": card.chat_template, **card.special_tokens}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text('{"max_position_embeddings": 512}')
+    return folder

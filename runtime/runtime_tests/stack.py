@@ -1,0 +1,165 @@
+"""A real frontend and real workers in the test's own event loop, joined over loopback."""
+
+import asyncio
+import json
+import socket
+from contextlib import suppress
+
+import httpx
+from prometheus_client import CollectorRegistry
+
+from warmroute.cli.http import HttpServer, base_app
+from warmroute.engines.engine import Engine, EngineOutput, EngineSettings
+from warmroute.engines.sim.engine import SimEngine
+from warmroute.engines.sim.model import built_in_card
+from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.limits import Limits
+from warmroute.frontend.metrics import FleetMetrics
+from warmroute.frontend.routes import add_routes
+from warmroute.frontend.timings import Timings
+from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.registration import ModelRecord
+from warmroute.worker.worker import Worker, new_worker_id
+
+KEY = b"key"
+CARD = built_in_card(4096)
+EOS = CARD.eos_token_ids[0]
+
+
+def sim(*args):
+    return SimEngine(EngineSettings(None, "m", ["--step-ms=0", "--prefill-us-per-token=0", *args]))
+
+
+class Puppet(Engine):
+    """Yields what the test feeds it: bytes as tokens, an exception to raise, or None to end."""
+
+    def __init__(self, *feed, card=CARD, max_running=8):
+        self.card = card
+        self.info = EngineInfo(16, 1000, max_running, has_kv_events=False)
+        self.requests = []
+        self.open_streams = 0
+        self._feed = asyncio.Queue()
+        self.feed(*feed)
+
+    def feed(self, *items):
+        for item in items:
+            self._feed.put_nowait(item)
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.open_streams += 1
+        try:
+            while (item := await self._feed.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield EngineOutput(list(item))
+        finally:
+            self.open_streams -= 1
+
+    async def run(self, publish):
+        await asyncio.Future()
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+async def events(response):
+    """The data of each server-sent event."""
+    async for line in response.aiter_lines():
+        if data := line.partition("data: ")[2]:
+            yield data if data == "[DONE]" else json.loads(data)
+
+
+class Stack:
+    def __init__(self, policy="kv", **limits):
+        self.metrics = CollectorRegistry()
+        self.fleet = Fleet(KEY, policy, Limits(**limits), Timings(self.metrics))
+        self.model = self.fleet.add_model("m")
+        self.metrics.register(FleetMetrics(self.fleet))
+        self.records = {}
+        self._listings = asyncio.Queue()
+        self._tasks = {}
+
+    async def __aenter__(self):
+        app = base_app(lambda: True, self.metrics)
+        add_routes(app, self.fleet)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.client = httpx.AsyncClient(
+            base_url=self.url, verify=False, trust_env=False, timeout=20, limits=httpx.Limits(max_connections=None)
+        )
+        self._http = HttpServer(app, listener)
+        self._tasks["http"] = asyncio.create_task(self._http.run_until_stopped())
+        self._tasks["fleet"] = asyncio.create_task(self.fleet.run(self._listen()))
+        await until(lambda: self._http.started)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.client.aclose()
+        await self._http.abort()
+        for server in self._http.servers:
+            server.close()
+        for name in list(self._tasks):
+            await self._cancel(name)
+
+    async def _listen(self):
+        while True:
+            yield await self._listings.get()
+
+    async def _cancel(self, name):
+        task = self._tasks.pop(name)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    def list(self, records):
+        self.records = dict(records)
+        self._listings.put_nowait(list(self.records.values()))
+
+    def start_worker(self, engine, *, name="m", key=KEY):
+        worker = Worker(engine, new_worker_id("w"), key)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._tasks[worker.id] = asyncio.create_task(worker.run(listener))
+        self.list(
+            self.records | {worker.id: ModelRecord(worker.id, *listener.getsockname(), name, engine.card.digest())}
+        )
+        return worker
+
+    async def add_worker(self, engine, **options):
+        worker = self.start_worker(engine, **options)
+        await until(lambda: worker.id in self.connected())
+        return worker
+
+    async def kill(self, worker):
+        self.list({worker_id: record for worker_id, record in self.records.items() if worker_id != worker.id})
+        await self._cancel(worker.id)
+        await until(lambda: worker.id not in self.connected())
+
+    def connected(self):
+        return {worker.id: worker for model in self.fleet.models.values() for worker in model.workers()}
+
+    def metric(self, name, **labels):
+        return self.metrics.get_sample_value(f"warmroute_{name}", {"model": "m", **labels})
+
+    async def complete(self, prompt="hello", **fields):
+        return await self.client.post("/v1/completions", json={"model": "m", "prompt": prompt, **fields})
+
+    async def chat(self, content="hello", **fields):
+        body = {"model": "m", "messages": [{"role": "user", "content": content}], **fields}
+        return await self.client.post("/v1/chat/completions", json=body)
+
+    def stream(self, prompt="hello", **fields):
+        return self.client.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **fields})
+
+
+def text_of(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def worker_of(response):
+    assert response.status_code == 200, response.text
+    return response.headers["x-warmroute-worker"]

@@ -1,0 +1,61 @@
+"""The stored records, and discovery on one machine. e2e/ runs the same contract on etcd."""
+
+import pytest
+
+from runtime_tests.store_contract import StoreContract
+from warmroute.discovery.folder import FolderStore
+from warmroute.protocol.endpoints import parse_etcd_endpoints
+from warmroute.protocol.errors import SetupError
+from warmroute.protocol.registration import ModelRecord, PoolName, entries, read_model_record
+
+RECORD = ModelRecord("w1", "10.0.0.7", 8081, "chat", "abc")
+PATH = "/warmroute/ns/models/worker/generate/w1"
+# Format version 1, which every later release has to read.
+STORED = (
+    b'{"version":1,"record":{"worker_id":"w1","host":"10.0.0.7","port":8081,"model_name":"chat","card_digest":"abc"},'
+    b'"signature":"d8abb87f57997f99ebbf6d781431e5872ebc596d4e522388a54495c849a2bb87"}'
+)
+
+
+class TestFolder(StoreContract):
+    @pytest.fixture
+    def store(self, tmp_path):
+        return FolderStore(tmp_path)
+
+
+def test_the_stored_format_is_stable():
+    stored = entries(PoolName.parse("ns.worker"), RECORD, b"key")
+
+    assert list(stored) == ["/warmroute/ns/services/worker/generate/w1", PATH]
+    assert stored[PATH] == STORED
+    assert read_model_record(PATH, STORED, b"key") == RECORD
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (PATH, STORED.replace(b"10.0.0.7", b"10.0.0.8"), "signed with another"),
+        (PATH.replace("ns", "other"), STORED, "signed with another"),
+        (PATH, STORED.replace(b'"version":1', b'"version":2'), "format version 2"),
+        (PATH, b"\xff", "malformed"),
+    ],
+)
+def test_a_record_that_was_changed_or_moved_is_refused(path, value, words):
+    with pytest.raises(ValueError, match=words):
+        read_model_record(path, value, b"key")
+
+
+def test_a_single_word_is_a_component():
+    assert PoolName.parse("chat") == PoolName("default", "chat", "generate")
+
+
+@pytest.mark.parametrize("path", ["", "a/b", "a..b", "a.b.c.d", "a\n"])
+def test_a_pool_name_cannot_reach_into_other_keys(path):
+    with pytest.raises(SetupError, match="is not a pool"):
+        PoolName.parse(path)
+
+
+def test_etcd_endpoints_are_read_as_people_write_them():
+    endpoints = parse_etcd_endpoints("http://a:1/, b, [::1]:2,")
+
+    assert list(map(str, endpoints)) == ["http://a:1", "http://b:2379", "http://[::1]:2"]

@@ -1,0 +1,212 @@
+"""Routing, queueing and recovery, with several workers behind a frontend."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until, worker_of
+from warmroute.engines.engine import EngineDiedError
+from warmroute.frontend import fleet
+from warmroute.protocol.frames import Load
+
+
+def cached_tokens(response):
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def rest_of(stream):
+    return [event async for event in stream]
+
+
+def joined(chunks):
+    return "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk != "[DONE]")
+
+
+async def test_each_conversation_returns_to_its_worker_and_the_hit_rates_agree(stack):
+    workers = [await stack.add_worker(sim()) for _ in range(3)]
+    first = {letter: await stack.complete(letter * 100) for letter in "abc"}
+
+    for letter in "cab":
+        second = await stack.complete(letter * 100 + text_of(first[letter]) + "?")
+        assert (worker_of(second), cached_tokens(second)) == (worker_of(first[letter]), 112)
+
+    assert {worker_of(response) for response in first.values()} == {worker.id for worker in workers}
+    for worker in workers:
+        assert stack.metric("kv_hit_rate", worker=worker.id) == 112 / 217
+        assert stack.metric("kv_predicted_hit_rate", worker=worker.id) == 112 / 217
+    assert stack.metric("time_to_first_token_seconds_count") == stack.metric("queue_time_seconds_count") == 6
+    assert stack.metric("time_between_tokens_seconds_count") == 6 * 15
+
+
+async def test_a_salt_keeps_prefixes_apart_in_the_engine_and_in_the_router(stack):
+    worker = await stack.add_worker(sim())
+
+    hits = [cached_tokens(await stack.complete("x" * 40, cache_salt=salt)) for salt in ("a", "b", None, "a")]
+
+    assert hits == [0, 0, 0, 32]
+    assert stack.metric("predicted_cached_tokens_total", worker=worker.id) == 32
+
+
+async def test_a_frontend_that_joins_late_knows_the_caches_and_the_other_frontends_load(stack):
+    await stack.add_worker(sim())
+    await stack.add_worker(sim())
+    homes = {letter: worker_of(await stack.complete(letter * 100)) for letter in "ab"}
+    busy = await stack.add_worker(Puppet(b"."), name="busy")
+
+    async with Stack() as late, stack.stream("12345", model="busy"):
+        late.list(stack.records)
+        await until(lambda: len(late.connected()) == 3)
+
+        assert {letter: worker_of(await late.complete(letter * 100)) for letter in "ba"} == homes
+        assert late.connected()[busy.id].load() == stack.connected()[busy.id].load() == Load(streams=1, held_tokens=6)
+
+
+async def test_at_zero_workers_a_request_waits_and_is_answered(stack):
+    waiting = asyncio.create_task(stack.complete())
+    await until(lambda: stack.metric("queue_depth") == 1)
+
+    await stack.add_worker(Puppet(b"at last", None))
+
+    assert text_of(await waiting) == "at last"
+    assert stack.metric("queue_depth") == 0
+
+
+async def test_a_late_worker_gets_its_share_of_a_backlog(stack):
+    first, late = Puppet(max_running=2), Puppet(max_running=2)
+    await stack.add_worker(first)
+    requests = [asyncio.create_task(stack.complete()) for _ in range(5)]
+    await until(lambda: stack.metric("queue_depth") == 3 and stack.metric("requests_in_flight") == 2)
+
+    worker = await stack.add_worker(late)
+    late.feed(None, None, None)
+    await until(lambda: len(late.requests) == 3)
+    first.feed(None, None)
+
+    assert Counter(map(worker_of, await asyncio.gather(*requests)))[worker.id] == 3
+
+
+@pytest.mark.parametrize("limit", [{"queue_depth": 1}, {"queue_bytes": 45}])
+async def test_a_full_queue_gets_429_at_once(limit):
+    async with Stack(**limit) as stack:
+        waiting = asyncio.create_task(stack.complete())
+        await until(lambda: stack.metric("queue_depth") == 1)
+
+        refused = await stack.complete()
+
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        await stack.add_worker(sim())
+        assert (await waiting).status_code == (await stack.complete()).status_code == 200
+
+
+async def test_a_wait_that_runs_out_gets_503():
+    async with Stack(queue_wait_s=0.01, cold_start_wait_s=0.02) as stack:
+        no_worker = await stack.complete()
+        await stack.add_worker(Puppet(b".", max_running=1))
+        async with stack.stream():
+            no_room = await stack.complete()
+
+        assert (no_worker.status_code, no_room.status_code, stack.metric("queue_depth")) == (503, 503, 0)
+        assert "no worker had room" in no_room.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_clients_that_leave_at_any_stage_free_the_engine_and_the_counters(stack, stream):
+    engine = Puppet(b"started", max_running=2)
+    worker = await stack.add_worker(engine)
+    # One is decoding, one is in prefill, and two are queued.
+    requests = [asyncio.create_task(stack.complete(stream=stream)) for _ in range(4)]
+    await until(lambda: engine.open_streams == 2 and stack.metric("queue_depth") == 2)
+
+    for request in requests:
+        request.cancel()
+    await until(lambda: stack.metric("queue_depth") == stack.metric("requests_in_flight") == engine.open_streams == 0)
+
+    await until(lambda: worker.load() == Load())
+    assert (stack.connected()[worker.id].load(), stack.model.waiting_bytes) == (Load(), 0)
+
+
+async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):
+    euro = "€".encode()
+    # When the worker dies, it holds back the start of a stop string and a third of a character.
+    doomed = await stack.add_worker(Puppet(b"price: ST" + euro[:1]))
+    heir = Puppet(euro[1:] + b"5 STOP")
+
+    async with stack.stream(
+        "p", stop="STOP", max_tokens=50, min_tokens=12, stream_options={"include_usage": True}
+    ) as response:
+        await stack.kill(doomed)
+        await stack.add_worker(heir)
+        *chunks, usage, _ = await rest_of(events(response))
+
+    assert joined(chunks) == "price: ST€5 "
+    assert (usage["usage"]["prompt_tokens"], usage["usage"]["completion_tokens"]) == (1, 18)
+    (continued,) = heir.requests
+    assert bytes(continued.token_ids) == b"pprice: ST" + euro[:1]
+    assert (continued.stopping.max_tokens, continued.stopping.min_tokens) == (40, 2)
+    assert (response.headers["x-warmroute-worker"], stack.metric("stream_moves_total")) == (doomed.id, 1)
+
+
+async def test_a_request_that_kills_engines_is_not_passed_round_the_fleet(stack):
+    engines = [Puppet(EngineDiedError()) for _ in range(5)]
+    for engine in engines:
+        await stack.add_worker(engine)
+
+    response = await stack.complete()
+
+    assert response.status_code == 503
+    assert sum(len(engine.requests) for engine in engines) == 3
+
+
+async def test_a_new_revision_renders_waiting_requests_again_and_never_continues_a_stream(stack):
+    old = await stack.add_worker(Puppet(b"old", max_running=1))
+    new = Puppet(b"new", None, card=replace(CARD, chat_template="[{{ messages[0].content }}]"))
+
+    async with stack.stream() as response:
+        waiting = asyncio.create_task(stack.chat("hi"))
+        await until(lambda: stack.metric("queue_depth") == 1)
+        await stack.kill(old)
+        await stack.add_worker(new)
+        *chunks, last = await rest_of(events(response))
+
+    assert (joined(chunks), last["error"]["code"]) == ("old", "unavailable")
+    assert (await waiting).json()["choices"][0]["message"]["content"] == "new"
+    assert [bytes(request.token_ids) for request in new.requests] == [b"[hi]"]
+    assert len(stack.model.revisions) == 1
+
+
+async def test_a_draining_worker_finishes_its_streams_and_gets_no_more(stack):
+    engine = Puppet(b"half")
+    leaving = await stack.add_worker(engine)
+
+    async with stack.stream("x" * 100) as response:
+        staying = await stack.add_worker(Puppet(None))
+        drain = asyncio.create_task(leaving.drain())
+        await until(lambda: stack.metric("workers") == 1)
+        assert worker_of(await stack.complete("x" * 100)) == staying.id
+        engine.feed(b" and half", None)
+        assert joined(await rest_of(events(response))) == "half and half"
+    await drain
+
+
+async def test_a_worker_is_dropped_only_when_it_is_both_unlisted_and_silent(stack, monkeypatch):
+    worker = await stack.add_worker(sim())
+    stack.list({})
+
+    assert worker_of(await stack.complete()) == worker.id
+
+    monkeypatch.setattr(fleet, "_SILENCE_S", 0)
+    await until(lambda: not stack.connected())
+
+
+async def test_a_worker_with_another_key_or_a_garbled_greeting_is_not_used(stack, caplog):
+    stack.start_worker(Puppet(), key=b"another")
+    await until(lambda: "another WARMROUTE_POOL_KEY" in caplog.text and "cannot use worker" in caplog.text)
+    good = await stack.add_worker(sim())
+    reader, writer = await asyncio.open_connection("127.0.0.1", stack.records[good.id].port)
+    writer.write(b"GET / HTTP/1.1\r\n\r\n")
+
+    assert b"tokenizer" not in await reader.read()
+    assert list(stack.connected()) == [worker_of(await stack.complete())] == [good.id]
+    writer.close()

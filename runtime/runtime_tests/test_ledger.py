@@ -1,0 +1,75 @@
+"""From an engine's KV events to a frontend's index."""
+
+import msgspec
+import pytest
+
+from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KvEvent
+from warmroute.routing.hashing import block_hashes, root_hash
+from warmroute.routing.index import PrefixIndex
+from warmroute.routing.ledger import CacheLedger
+
+TOKENS = list(range(8))
+
+
+def matched(*events, salt=None, adapter=None):
+    """How many of TOKENS a frontend takes to be cached, which must be the same from deltas as from a snapshot."""
+    ledger = CacheLedger(4)
+    results = []
+    for changes in (ledger.apply(events), [ledger.snapshot()]):
+        index = PrefixIndex(EngineInfo(4, 100, 1, has_kv_events=True))
+        for change in changes:
+            index.apply(change)
+        hashes = block_hashes(TOKENS, index.block_size, root_hash(salt, adapter))
+        results.append(index.matched_blocks(hashes) * index.block_size)
+    assert results[0] == results[1]
+    return results[0]
+
+
+BOTH = BlockStored(["a", "b"], TOKENS, 4)
+
+
+@pytest.mark.parametrize(
+    ("events", "tokens"),
+    [
+        ([BOTH], 8),
+        ([BlockStored([b"a"], TOKENS[:4], 4), BlockStored([b"b"], TOKENS[4:], 4, b"a")], 8),
+        ([BlockStored([0], TOKENS[:4], 4), BlockStored([1], TOKENS[4:], 4, 0)], 8),
+        ([BOTH, BlockRemoved(["b", "unknown"])], 4),
+        ([BOTH, BlockRemoved(["a"])], 0),
+        ([BOTH, BOTH, BlockRemoved(["b"])], 8),
+        ([BOTH, BOTH, BlockRemoved(["b"]), BlockRemoved(["b"])], 4),
+        ([BOTH, AllBlocksCleared()], 0),
+        ([BlockStored(["b"], TOKENS, 4, "unknown")], 0),
+        ([BlockStored(["b"], TOKENS[:4], 4, "unknown")], 0),
+        ([BOTH, BlockStored(["c"], TOKENS[:2], 2)], 2),
+        ([BlockStored(["a", "b"], TOKENS, 4, medium="CPU")], 0),
+        ([BOTH, BlockRemoved(["a"], medium="CPU")], 8),
+    ],
+)
+def test_the_index_follows_the_events(events, tokens):
+    assert matched(*events) == tokens
+
+
+def test_only_the_attention_group_of_a_hybrid_model_is_indexed():
+    mamba = BlockStored(["a"], TOKENS, 8, group_idx=0, kv_cache_spec_kind="mamba")
+    attention = BlockStored(["a"], TOKENS[:4], 4, group_idx=1, kv_cache_spec_kind="full_attention")
+
+    assert matched(mamba, attention, mamba, BlockRemoved(["a"], group_idx=0)) == 4
+
+
+def test_salt_and_adapter_are_read_from_an_event_in_vllms_shape():
+    fields = {
+        "type": "BlockStored",
+        "block_hashes": [2**64 - 1, 2],
+        "parent_block_hash": None,
+        "token_ids": TOKENS,
+        "block_size": 4,
+        "lora_name": "legal",
+        "extra_keys": [["legal", "tenant"], ["legal"]],
+        "added_in_a_later_release": True,
+    }
+    event = msgspec.convert(fields, KvEvent)
+
+    assert matched(event, salt="tenant", adapter="legal") == 8
+    assert matched(event, salt="tenant") == matched(event, adapter="legal") == matched(event) == 0
