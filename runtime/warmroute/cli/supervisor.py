@@ -56,24 +56,31 @@ async def _run_once(program: Program, ready: asyncio.Event) -> str:
         )
         assert process.stdout is not None
         theirs.close()
-        relay = asyncio.create_task(_relay(program.name, process.stdout))
+        muted = asyncio.Event()
+        relay = asyncio.create_task(_relay(program.name, process.stdout, muted))
         try:
             ours.setblocking(False)
             while await asyncio.get_running_loop().sock_recv(ours, 1):
                 ready.set()
+        except asyncio.CancelledError:
+            # How a program takes being interrupted is of no interest.
+            muted.set()
+            raise
         finally:
             await _end(process)
             last_error = await relay
     return last_error or f"{program.name} ended with status {process.returncode}"
 
 
-async def _relay(name: str, output: asyncio.StreamReader) -> str | None:
+async def _relay(name: str, output: asyncio.StreamReader, muted: asyncio.Event) -> str | None:
     """Returns the program's own account of its failure, which the caller shows once for all programs."""
     error = None
     while not output.at_eof():
         with suppress(ValueError):  # An overlong line is dropped.
             # A progress bar redraws itself after a carriage return.
             line = (await output.readline()).decode(errors="replace").rstrip().rpartition("\r")[2]
+            if muted.is_set():
+                continue
             if error and line:
                 say(f"[{name}] {ERROR_PREFIX}{error}")
                 error = None

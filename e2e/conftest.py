@@ -1,0 +1,56 @@
+import pytest
+
+from e2e.harness.engines import download_model, ensure_engine_environment
+from e2e.harness.processes import Etcd, Processes
+from e2e.harness.tools import fetch_tools
+
+
+def pytest_addoption(parser):
+    parser.addoption("--heavy", action="store_true", help="add built images, real pods and real vLLM")
+    parser.addoption("--kubeconfig", help="run the pod tests on this cluster")
+    parser.addoption("--registry", help="where that cluster finds the images")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "e2e" not in item.path.parts:
+            continue
+        is_heavy = item.get_closest_marker("heavy")
+        # Fixtures are not timed: the first to need a tool downloads or compiles it.
+        item.add_marker(pytest.mark.timeout(900 if is_heavy else 120, func_only=True))
+        if is_heavy and not config.getoption("--heavy"):
+            item.add_marker(pytest.mark.skip(reason="in the heavy tier: pass --heavy"))
+
+
+@pytest.fixture(scope="session")
+def tools():
+    return fetch_tools()
+
+
+@pytest.fixture(scope="session")
+def engine_environment():
+    return ensure_engine_environment()
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    return download_model()
+
+
+@pytest.fixture
+def processes(tmp_path_factory):
+    # A short path, since vLLM makes sockets in it.
+    with Processes(tmp_path_factory.mktemp("p")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def module_processes(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("p")) as started:
+        yield started
+
+
+@pytest.fixture
+def etcd(tools, processes, tmp_path):
+    """Not yet started."""
+    return Etcd(tools, processes, tmp_path)

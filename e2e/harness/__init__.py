@@ -1,0 +1,1 @@
+"""Starts the real things that the end-to-end tests run against."""

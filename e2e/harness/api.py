@@ -1,0 +1,33 @@
+"""What a client or a Prometheus sees of a running frontend or worker."""
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def client(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=180)
+
+
+def samples(url, name):
+    """The metric's values by worker, or under None if it has no such label."""
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    return {s.labels.get("worker"): s.value for family in families for s in family.samples if s.name == name}
+
+
+def total(url, name):
+    return sum(samples(url, name).values())
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def stream_chat(url, model, messages, **options):
+    """The text, the usage and the worker of a streamed answer."""
+    raw = client(url).chat.completions.with_raw_response.create(
+        model=model, messages=messages, stream=True, stream_options={"include_usage": True}, **options
+    )
+    chunks = list(raw.parse())
+    text = "".join(chunk.choices[0].delta.content for chunk in chunks[:-1])
+    return text, chunks[-1].usage, raw.headers["x-warmroute-worker"]

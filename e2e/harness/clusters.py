@@ -1,0 +1,70 @@
+"""A cluster that runs pods: one made for the tests, or one that the user names for the purpose."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from e2e.harness.engines import VLLM_ARGS, VLLM_ENV
+from e2e.harness.host import CACHE, MODEL, PYTHON_VERSION, ROOT, require, require_programs, run
+from e2e.harness.kubectl import Kubernetes
+
+_SCRIPT = ROOT / "e2e/harness/cluster.sh"
+
+
+class OwnCluster(Kubernetes):
+    helm_values = ()
+
+    def __init__(self, tools):
+        require(os.geteuid() == 0, "running pods needs root")
+        require_programs("containerd", "runc", "iptables", "ip", "tini", "gcc", "openssl", "pgrep")
+        require(Path("/sys/fs/cgroup/memory").is_dir(), "the test cluster needs cgroup v1: name one with --kubeconfig")
+        state = CACHE / "cluster"
+        super().__init__(
+            tools, state / "kubeconfig", state, prefix=(_SCRIPT, "exec"), env={"STATE": state, "TOOLS": tools}
+        )
+
+    def control(self, *arguments):
+        run(_SCRIPT, *arguments, env=os.environ | self.env)
+
+    def forward(self, processes, namespace, service, port):
+        """A loopback address whose connections go to the Service's cluster address, as a pod's would."""
+        address = self.get("-n", namespace, "service", service)["spec"]["clusterIP"]
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            relay = (sys.executable, Path(__file__).with_name("relay.py"), listener.fileno(), address, port)
+            processes.start(*self.prefix, *relay, env=self.env, pass_fds=[listener.fileno()])
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    def vllm_spec(self, request):
+        """The stand-in base image has no vLLM and the cluster no network, so vLLM and the model are mounted."""
+        mounts = {
+            "vllm": request.getfixturevalue("engine_environment") / f"lib/python{PYTHON_VERSION}/site-packages",
+            "model": request.getfixturevalue("model_folder"),
+        }
+        pod = {
+            "volumes": [{"name": name, "hostPath": {"path": str(path)}} for name, path in mounts.items()],
+            "containers": [
+                {
+                    "name": "worker",
+                    "volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in mounts],
+                }
+            ],
+        }
+        env = [{"name": name, "value": value} for name, value in (VLLM_ENV | {"PYTHONPATH": "/vllm"}).items()]
+        return {"model": "/model", "engineArgs": VLLM_ARGS, "worker": {"env": env, "podTemplate": {"spec": pod}}}
+
+
+class NamedCluster(Kubernetes):
+    def __init__(self, tools, kubeconfig, registry, folder):
+        super().__init__(tools, Path(kubeconfig).resolve(), folder)
+        self.helm_values = ("--set-string", f"image.registry={registry}") if registry else ()
+
+    def forward(self, processes, namespace, service, port):
+        command = self.command("kubectl", "port-forward", "-n", namespace, f"service/{service}", f":{port}")
+        return "http://" + processes.start(*command, env=self.env).wait_for(r"127\.0\.0\.1:\d+")[0]
+
+    def vllm_spec(self, request):
+        nodes = self.get("nodes")["items"]
+        gpus = sum(int(node["status"]["allocatable"].get("nvidia.com/gpu", 0)) for node in nodes)
+        require(gpus >= 2, f"two vLLM workers need two GPUs, and this cluster has {gpus}", hardware=True)
+        return {"model": MODEL, "engineArgs": ["--max-model-len=2048"]}

@@ -1,0 +1,46 @@
+"""The environment in which real vLLM and transformers run on this machine's CPU."""
+
+import platform
+import sys
+import sysconfig
+from pathlib import Path
+
+from e2e.harness.host import MODEL, PYTHON_VERSION, ROOT, cached, require, require_programs, run
+
+_SCRIPT = ROOT / "e2e/harness/vllm_cpu.sh"
+
+# What the CPU build needs: it has neither a compiler back end nor kernels for blocks of 16.
+VLLM_ARGS = [
+    "--enforce-eager",
+    "--distributed-executor-backend=uni",
+    "--block-size=32",
+    "--max-model-len=2048",
+    "--kv-cache-memory-bytes=268435456",
+]
+VLLM_ENV = {
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "TORCH_COMPILE_DISABLE": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+# warmroute is not installed there, since the environment outlives a checkout.
+ENGINE_ENV = VLLM_ENV | {"PYTHONPATH": f"{ROOT / 'runtime'}:{ROOT / 'operator'}:{ROOT}"}
+
+
+def ensure_engine_environment():
+    """Its folder."""
+    is_x86_linux = sys.platform == "linux" and platform.machine() == "x86_64"
+    has_avx2 = is_x86_linux and "avx2" in Path("/proc/cpuinfo").read_text()
+    require(has_avx2, "the CPU build of vLLM needs Linux on x86-64 with AVX2", hardware=True)
+    require_programs("g++")
+    require(Path(sysconfig.get_path("include"), "Python.h").exists(), "Python's headers are not installed")
+    inputs = [_SCRIPT.read_text(), (ROOT / "requirements/vllm-cpu.lock").read_text(), sys.version]
+    return cached(f"vllm-{PYTHON_VERSION}", inputs, lambda folder: run(_SCRIPT, sys.executable, folder)) / "venv"
+
+
+def download_model():
+    """The model's folder, with files and not links into the hub's cache, so that a pod can mount it."""
+    from huggingface_hub import snapshot_download
+
+    files = {"allow_patterns": ["*.json", "*.safetensors", "*.txt"], "ignore_patterns": ["*/*"]}
+    return cached("model", MODEL, lambda folder: snapshot_download(MODEL, local_dir=folder, **files))

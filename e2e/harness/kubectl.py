@@ -1,0 +1,55 @@
+"""kubectl and Helm, bound to one cluster. Neither ever sees the current context of whoever runs the tests."""
+
+import json
+
+from e2e.harness.host import run
+from e2e.harness.processes import clean_environment
+
+
+class Kubernetes:
+    def __init__(self, tools, kubeconfig, folder, *, prefix=(), env=None):
+        self.kubeconfig = kubeconfig
+        self.prefix = prefix
+        self._bin = tools / "bin"
+        homes = ("KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME")
+        self.env = {"KUBECONFIG": kubeconfig, **dict.fromkeys(homes, folder / "home"), **(env or {})}
+
+    def command(self, program, *arguments):
+        return [*self.prefix, self._bin / program, *arguments]
+
+    def kubectl(self, *arguments, **options):
+        return run(*self.command("kubectl", *arguments), env=clean_environment(self.env), **options)
+
+    def helm(self, *arguments, **options):
+        return run(*self.command("helm", *arguments), env=clean_environment(self.env), **options)
+
+    def get(self, *arguments):
+        return json.loads(self.kubectl("get", "-o", "json", *arguments))
+
+    def names(self, *arguments):
+        return self.kubectl("get", "-o", "name", *arguments).split()
+
+    def apply(self, namespace, manifest, **options):
+        return self.kubectl("apply", "-n", namespace, "-f", "-", input=json.dumps(manifest), **options)
+
+    def condition(self, namespace, name, kind):
+        conditions = self.get("-n", namespace, "llmd", name).get("status", {}).get("conditions", [])
+        return next((condition for condition in conditions if condition["type"] == kind), {})
+
+
+def llm_deployment(name, **spec):
+    return {"apiVersion": "warmroute.dev/v1alpha1", "kind": "LLMDeployment", "metadata": {"name": name}, "spec": spec}
+
+
+def write_kubeconfig(path, server, certificate, token):
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": str(certificate)}}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    }
+    path.write_text(json.dumps(config))
+    path.chmod(0o600)
+    return path

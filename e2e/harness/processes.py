@@ -1,0 +1,131 @@
+"""Processes that a test starts, with their output in files, ended by id when the test is over."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from e2e.harness.host import free_port, run, wait_until
+
+
+def clean_environment(extra=None):
+    """Without the settings of whoever runs the tests, above all their cluster."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("WARMROUTE_", "KUBE"))}
+    return inherited | {"KUBECONFIG": os.devnull} | {name: str(value) for name, value in (extra or {}).items()}
+
+
+class Process:
+    def __init__(self, command, log_stem, env=None, **options):
+        self._out, self._err = log_stem.with_suffix(".out"), log_stem.with_suffix(".err")
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.popen = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=clean_environment(env),
+                start_new_session=True,
+                # A shell's background job inherits an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                **options,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_text(errors="replace")
+
+    def wait_for(self, pattern, timeout_s=60):
+        def search():
+            ended = self.popen.poll() is not None
+            found = re.search(pattern, self.stderr + self.stdout)
+            assert found or not ended, f"it ended before printing {pattern!r}:\n{self.stderr[-6000:]}"
+            return found
+
+        return wait_until(search, lambda: f"{pattern!r} in:\n{self.stderr[-6000:]}", timeout_s)
+
+    def url(self, timeout_s=60):
+        """Where it serves HTTP, from the line that it prints when it is ready."""
+        return self.wait_for(r"at (http://[\d.]+:\d+)/(v1|metrics)", timeout_s)[1]
+
+    def descendants(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def end(self, number, timeout_s=30):
+        self.popen.send_signal(number)
+        return self.popen.wait(timeout_s)
+
+    def kill(self):
+        if self.popen.poll() is None:
+            for process in [psutil.Process(self.popen.pid), *self.descendants()]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.popen.wait()
+
+
+class Processes:
+    def __init__(self, folder):
+        self._folder = folder
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+
+    def start(self, *command, env=None, **options):
+        # What a killed process leaves in its temporary folder goes away with the test's.
+        env = {"TMPDIR": self._folder} | (env or {})
+        self._started.append(Process(command, self._folder / f"process-{len(self._started)}", env, **options))
+        return self._started[-1]
+
+    def warmroute(self, *arguments, python=sys.executable, **options):
+        return self.start(python, "-P", "-m", "warmroute", *arguments, **options)
+
+
+def survivors(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if is_alive(process)]
+
+
+class Etcd:
+    def __init__(self, tools, processes, folder):
+        self._bin, self._processes, self._folder = tools / "bin", processes, folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._process = None
+
+    def start(self):
+        """Always empty, as the chart's etcd is after a restart."""
+        self._process = self._processes.start(
+            self._bin / "etcd",
+            f"--data-dir={self._folder / f'etcd-{free_port()}'}",
+            f"--listen-client-urls={self.url}",
+            f"--advertise-client-urls={self.url}",
+            f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+        )
+        self._process.wait_for("ready to serve client requests")
+        return self
+
+    def kill(self):
+        self._process.kill()
+
+    def ctl(self, *arguments):
+        return run(self._bin / "etcdctl", f"--endpoints={self.url}", *arguments)
+
+    def keys(self):
+        return self.ctl("get", "--prefix", "--keys-only", "/warmroute/").split()

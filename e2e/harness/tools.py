@@ -1,0 +1,32 @@
+"""Fetches programs from conda-forge, without root and without conda."""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import rattler
+
+from e2e.harness.host import CACHE, cached, require
+
+_KUBERNETES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*", "openssl"]
+_NODE = ["kubernetes-node 1.34.*", "coredns"]
+
+
+def install(specs, folder):
+    async def solve_and_install():
+        gateway = rattler.Gateway(cache_dir=CACHE / "conda")
+        records = await rattler.solve(
+            ["conda-forge"], specs, gateway=gateway, virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(records, target_prefix=folder, cache_dir=CACHE / "conda", show_progress=False)
+
+    # In a thread, because an async test may already have a loop in this one.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, solve_and_install()).result()
+
+
+def fetch_tools():
+    """The folder whose bin/ has etcd, Helm and Kubernetes."""
+    require(sys.platform == "linux", "Kubernetes' servers are built for Linux only")
+    specs = ["etcd", *_KUBERNETES, *_NODE]
+    return cached("tools", specs, lambda folder: install(specs, folder))

@@ -1,0 +1,60 @@
+"""Tests that import vLLM and transformers. test_real_engines.py runs them with the Python that has those."""
+
+import asyncio
+import os
+import tempfile
+
+import pytest
+import pytest_asyncio
+
+from e2e.harness.engines import VLLM_ARGS
+from runtime_tests.engine_contract import CachingEngineContract
+from runtime_tests.stack import Stack, until
+from warmroute.engines.catalog import load_engine
+from warmroute.engines.engine import EngineSettings
+from warmroute.engines.vllm_events import follow_events
+from warmroute.protocol.kv_events import AllBlocksCleared, BlockRemoved
+
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
+
+
+class TestRealEngines(CachingEngineContract):
+    @pytest_asyncio.fixture(scope="class", loop_scope="module", params=["transformers", "vllm"])
+    @classmethod
+    async def served(cls, request):
+        engine = load_engine(request.param, EngineSettings(os.environ["MODEL_FOLDER"], "m", VLLM_ARGS))
+        try:
+            async with Stack() as stack:
+                await stack.add_worker(engine)
+                yield stack
+        finally:
+            engine.close()
+
+
+@pytest.mark.parametrize(("kept_batches", "start"), [(100, [BlockRemoved([0])]), (2, [AllBlocksCleared()])])
+async def test_events_from_before_the_subscription_are_replayed_or_else_the_index_starts_afresh(kept_batches, start):
+    from vllm.distributed import kv_events
+
+    with tempfile.TemporaryDirectory() as folder:
+        endpoints = f"ipc://{folder}/events", f"ipc://{folder}/replay"
+        publisher = kv_events.ZmqEventPublisher(0, *endpoints, buffer_steps=kept_batches)
+        received, sent = [], 0
+
+        def publish():
+            nonlocal sent
+            publisher.publish(kv_events.KVEventBatch(0.0, [kv_events.BlockRemoved([sent], None)]))
+            sent += 1
+
+        for _ in range(5):
+            publish()
+        await until(lambda: not publisher._event_queue.unfinished_tasks)
+        following = asyncio.create_task(follow_events(*endpoints, received.extend))
+        while not received:
+            publish()
+            await asyncio.sleep(0.3)
+        await until(lambda: received[-1] == BlockRemoved([sent - 1]))
+        following.cancel()
+        publisher.shutdown()
+
+    assert received[:1] == start
+    assert received[1:] == [BlockRemoved([number]) for number in range(sent - len(received) + 1, sent)]
