@@ -54,6 +54,11 @@ def namespace(cluster):
     cluster.kubectl("delete", "namespace", name, "--wait=false")
 
 
+@pytest.fixture
+def vllm_spec(request, cluster):
+    return cluster.vllm_spec(request)
+
+
 def serve(cluster, processes, namespace, name, **spec):
     """Applies a resource, waits as a user would, and returns the way to its Service."""
     cluster.apply(namespace, llm_deployment(name, **spec))
@@ -71,8 +76,8 @@ def serve(cluster, processes, namespace, name, **spec):
     return url
 
 
-def test_two_vllm_workers_answer_through_the_kv_router(request, cluster, namespace, processes, tools):
-    url = serve(cluster, processes, namespace, "vllm", servedModelName="chat", replicas=2, **cluster.vllm_spec(request))
+def test_two_vllm_workers_answer_through_the_kv_router(cluster, vllm_spec, namespace, processes, tools):
+    url = serve(cluster, processes, namespace, "vllm", servedModelName="chat", replicas=2, **vllm_spec)
     resource = cluster.get("-n", namespace, "llmd", "vllm")
     assert resource["status"]["readyReplicas"] == 2
     assert [model.id for model in client(url).models.list()] == ["chat"]

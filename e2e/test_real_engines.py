@@ -115,9 +115,7 @@ def test_the_engine_contract_and_the_text_stage_hold_in_the_workers_environment(
     files = ["e2e/in_engine_environment.py", "runtime/runtime_tests/test_text.py"]
     env = clean_environment(ENGINE_ENV | {"MODEL_FOLDER": model_folder})
 
-    output = run(
-        python, "-m", "pytest", "-q", "--confcutdir=runtime", "-p", "no:cacheprovider", *files, cwd=ROOT, env=env
-    )
+    output = run(python, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files, cwd=ROOT, env=env)
 
     assert "skipped" not in output
 

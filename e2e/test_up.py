@@ -1,8 +1,11 @@
 """`warmroute up`, as real processes."""
 
 import json
+import os
+import re
 import shlex
 import signal
+import sys
 
 import httpx
 import pytest
@@ -11,6 +14,7 @@ from e2e.harness.api import samples, stream_chat, total, user
 from e2e.harness.host import ROOT, wait_until
 from e2e.harness.kubectl import llm_deployment
 from e2e.harness.processes import survivors
+from warmroute.engines.sim.model import built_in_card
 
 EXAMPLE = ROOT / "examples/sim.yaml"
 
@@ -77,3 +81,39 @@ def test_a_killed_worker_loses_no_stream_and_is_replaced(processes):
     assert "".join(json.loads(event)["choices"][0]["text"] for event in events) == expected
     assert (last, total(url, "warmroute_stream_moves_total") > 0) == ("[DONE]", True)
     wait_until(lambda: len(set(samples(url, "warmroute_kv_hit_rate")) - before) == 2, "two new workers")
+
+
+def test_helpers_that_an_engine_starts_neither_hide_its_death_nor_hold_up_ctrl_c(processes, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(built_in_card(100).tokenizer_json)
+    (tmp_path / "engine.py").write_text(
+        "import os, subprocess, time\n"
+        "if not os.fork():\n    time.sleep(60)\n"
+        "print('helper', subprocess.Popen(['sleep', '60'], start_new_session=True).pid)\n"
+        "async def generate(request):\n    yield {'token_ids': list(str(os.getpid()).encode())}\n"
+    )
+    (tmp_path / "a.json").write_text(json.dumps(llm_deployment("a", model=".", engine="pytok:engine.py")))
+    up = processes.warmroute("up", "a.json", "--http-port=0", cwd=tmp_path)
+
+    def worker_pid():
+        return int(
+            httpx.post(f"{up.url()}/v1/completions", json={"prompt": "?"}, timeout=30).json()["choices"][0]["text"]
+        )
+
+    try:
+        os.kill(first := worker_pid(), signal.SIGKILL)
+
+        assert worker_pid() != first
+        assert up.end(signal.SIGINT, timeout_s=20) == 0
+    finally:
+        for pid in re.findall(r"helper (\d+)", up.stderr):
+            os.kill(int(pid), signal.SIGKILL)
+
+
+def test_under_nohup_it_outlives_the_terminal(processes):
+    up = processes.start("nohup", sys.executable, "-m", "warmroute", "up", EXAMPLE, "--http-port=0")
+    url = up.url()
+
+    up.popen.send_signal(signal.SIGHUP)
+
+    assert stream_chat(url, "sim", [user("still there?")], max_tokens=50)[1].completion_tokens == 50
+    assert "Stopping" not in up.stderr

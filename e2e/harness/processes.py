@@ -18,6 +18,12 @@ def clean_environment(extra=None):
     return inherited | {"KUBECONFIG": os.devnull} | {name: str(value) for name, value in (extra or {}).items()}
 
 
+def _default_signals():
+    """Tests that run in the background or under nohup inherit these as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Process:
     def __init__(self, command, log_stem, env=None, **options):
         self._out, self._err = log_stem.with_suffix(".out"), log_stem.with_suffix(".err")
@@ -29,8 +35,7 @@ class Process:
                 stderr=err,
                 env=clean_environment(env),
                 start_new_session=True,
-                # A shell's background job inherits an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_default_signals,
                 **options,
             )
 

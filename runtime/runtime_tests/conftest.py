@@ -1,13 +1,9 @@
 import json
 
 import pytest
-from hypothesis import settings
 
 from runtime_tests.stack import Stack
 from warmroute.engines.sim.model import built_in_card
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
-settings.load_profile("seeded")
 
 
 @pytest.fixture

@@ -3,13 +3,12 @@
 import asyncio
 import json
 import socket
-from contextlib import suppress
 
 import httpx
 from prometheus_client import CollectorRegistry
 
 from warmroute.cli.http import HttpServer, base_app
-from warmroute.engines.engine import Engine, EngineOutput, EngineSettings
+from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings
 from warmroute.engines.sim.engine import SimEngine
 from warmroute.engines.sim.model import built_in_card
 from warmroute.frontend.fleet import Fleet
@@ -50,7 +49,7 @@ class Puppet(Engine):
         self.open_streams += 1
         try:
             while (item := await self._feed.get()) is not None:
-                if isinstance(item, Exception):
+                if isinstance(item, BaseException):
                     raise item
                 yield EngineOutput(list(item))
         finally:
@@ -112,8 +111,10 @@ class Stack:
     async def _cancel(self, name):
         task = self._tasks.pop(name)
         task.cancel()
-        with suppress(asyncio.CancelledError):
+        try:
             await task
+        except* (asyncio.CancelledError, EngineDiedError):
+            pass
 
     def list(self, records):
         self.records = dict(records)

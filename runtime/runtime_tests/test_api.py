@@ -5,8 +5,10 @@ import json
 import openai
 import pytest
 from msgspec.structs import replace
+from pydantic import ValidationError
 
 from runtime_tests.stack import CARD, EOS, Puppet, Stack, events, sim, text_of
+from warmroute.frontend.bodies import CompletionBody
 from warmroute.protocol.errors import RequestError
 from warmroute.text.tokenizer import Tokenizer
 
@@ -117,6 +119,8 @@ async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
         ({"min_tokens": 17}, 400, "min_tokens", "at most 16"),
         ({"seed": 2**64}, 400, "seed", "less than"),
         ({"n": 10**9}, 400, "n", "can have 256"),
+        ({"n": 10**4000}, 400, "n", "less than"),
+        ({"logit_bias": dict.fromkeys(map(str, range(5000)), "x")}, 400, "logit_bias", "4096 tokens"),
         ({"stop": ["a", ""]}, 400, "stop", "stop[1]"),
         ({"stop_token_ids": [-1]}, 400, "stop_token_ids", "-1"),
         ({"prompt": None}, 400, "prompt", "required"),
@@ -156,6 +160,22 @@ async def test_a_body_that_is_not_a_json_object_gets_400(stack, body):
 
     assert response.status_code == 400
     assert "JSON" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"prompt": [1.5] * 1000}, {"prompt": [[None] * 1000], "stop_token_ids": ["x"] * 1000}]
+)
+def test_a_long_wrong_list_is_not_checked_to_its_end(fields):
+    with pytest.raises(ValidationError) as caught:
+        CompletionBody.model_validate(fields)
+
+    assert caught.value.error_count() < 10
+
+
+async def test_too_high_a_limit_is_reported_under_the_name_that_was_sent(stack):
+    await stack.add_worker(Puppet())
+
+    assert (await stack.chat(max_completion_tokens=9999)).json()["error"]["param"] == "max_completion_tokens"
 
 
 async def test_a_body_over_the_limit_gets_413():

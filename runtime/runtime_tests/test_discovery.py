@@ -1,8 +1,10 @@
 """The stored records, and discovery on one machine. e2e/ runs the same contract on etcd."""
 
+import os
+
 import pytest
 
-from runtime_tests.store_contract import StoreContract
+from runtime_tests.store_contract import StoreContract, next_workers, registered, watching
 from warmroute.discovery.folder import FolderStore
 from warmroute.protocol.endpoints import parse_etcd_endpoints
 from warmroute.protocol.errors import SetupError
@@ -21,6 +23,12 @@ class TestFolder(StoreContract):
     @pytest.fixture
     def store(self, tmp_path):
         return FolderStore(tmp_path)
+
+    async def test_a_worker_that_has_stopped_touching_its_file_is_unlisted(self, store, tmp_path):
+        async with registered(store, "frozen"), watching(store) as listings:
+            assert await next_workers(listings) == {"frozen"}
+            os.utime(next(tmp_path.iterdir()), (0, 0))
+            assert await next_workers(listings) == set()
 
 
 def test_the_stored_format_is_stable():

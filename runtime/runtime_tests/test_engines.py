@@ -1,5 +1,6 @@
 """The engines that need no weights. The heavy tier runs the same contract on vLLM and transformers."""
 
+import asyncio
 import json
 import sys
 from pathlib import Path
@@ -99,6 +100,7 @@ async def kv_events():
     ("line", "words"),
     [
         ("yield 1 / 0", "mine.py, line 2, raised ZeroDivisionError"),
+        ("import asyncio; raise asyncio.CancelledError; yield", "CancelledError"),
         ("yield 'text'", "malformed"),
         ("yield {'token_ids': [-1]}", "token_ids[0]"),
         ("yield {'token_ids': [1], 'finish_reason': 'tired'}", "tired"),
@@ -118,6 +120,7 @@ async def test_a_fault_in_an_engine_file_fails_that_request(stack, pytok, line, 
     [
         ("def broken(:", "SyntaxError.*line 1"),
         ("\nimport not_installed", "line 2, raised ModuleNotFoundError"),
+        ("raise SystemExit(0)", "raised SystemExit"),
         ("", "no async generator"),
         ("async def generate(request): return 1", "no async generator"),
         ("def generate(request): yield 1", "no async generator"),
@@ -134,8 +137,41 @@ def test_engines_read_vllms_flags_and_name_those_they_ignore(caplog):
 
     assert engine.card.context_tokens == 2048
     assert caplog.messages == ["the sim engine ignores flags that it does not have: --hf-token --enforce-eager"]
-    with pytest.raises(SetupError, match="--block-size: 'big' is not a whole number"):
-        sim("--block-size=big")
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--block-size=big"], "--block-size: 'big' is not a whole number"),
+        (["--step-ms=nan"], "'nan' is not a decimal number"),
+        (["--max-model-len 2048"], "write --max-model-len=VALUE"),
+        (["max-model-len", "10"], "start it with --"),
+    ],
+)
+def test_a_wrong_engine_flag_is_refused(args, words):
+    with pytest.raises(SetupError, match=words):
+        load_engine("sim", EngineSettings(None, "m", args))
+
+
+async def test_an_engine_that_swallows_its_cancellation_does_not_end_a_stream_early(stack, pytok):
+    source = """
+import asyncio
+async def generate(request):
+    yield {"token_ids": [33]}
+    try:
+        await asyncio.sleep(0 if request["token_ids"][-1] == 33 else 60)
+    except asyncio.CancelledError:
+        return
+"""
+    engine = pytok(source)
+    stopping = await stack.add_worker(engine)
+    request = asyncio.create_task(stack.complete())
+    await until(lambda: stack.metric("time_to_first_token_seconds_count"))
+
+    await stack.kill(stopping)
+    await stack.add_worker(engine)
+
+    assert text_of(await request) == "!!"
 
 
 def test_a_card_is_read_from_a_models_files(model_folder):

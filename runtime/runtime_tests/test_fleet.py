@@ -176,6 +176,31 @@ async def test_a_new_revision_renders_waiting_requests_again_and_never_continues
     assert len(stack.model.revisions) == 1
 
 
+async def test_a_whole_answer_starts_over_on_a_new_revision(stack):
+    old = await stack.add_worker(Puppet(b"old"))
+    request = asyncio.create_task(stack.complete())
+    await until(lambda: stack.metric("time_to_first_token_seconds_count"))
+
+    await stack.kill(old)
+    await stack.add_worker(Puppet(b"new", None, card=replace(CARD, source="other weights")))
+
+    assert text_of(await request) == "new"
+
+
+async def test_a_silent_worker_gets_no_requests_until_it_speaks(stack, monkeypatch):
+    monkeypatch.setattr(fleet, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(fleet, "_SILENCE_S", 0.05)
+    monkeypatch.setattr("warmroute.worker.worker.HEARTBEAT_S", 60)
+    worker = await stack.add_worker(sim())
+    await until(lambda: stack.metric("workers") == 0)
+    request = asyncio.create_task(stack.complete())
+    await until(lambda: stack.metric("queue_depth") == 1)
+
+    worker._flush()
+
+    assert worker_of(await request) == worker.id
+
+
 async def test_a_draining_worker_finishes_its_streams_and_gets_no_more(stack):
     engine = Puppet(b"half")
     leaving = await stack.add_worker(engine)

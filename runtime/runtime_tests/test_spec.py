@@ -67,6 +67,7 @@ def test_unquoted_engine_arguments_and_variables_become_text(read):
         (f"{PLAIN}---\n{PLAIN}", "found 2 documents"),
         (PLAIN + "\tengine: sim", "invalid YAML on line 8"),
         (PLAIN + "  replicas: 3", "replicas appears twice"),
+        (PLAIN.replace("replicas: 2", "replicas: 0x_"), "put that value in quotes"),
         (PLAIN.encode("latin-1"), "save it as UTF-8"),
         (PLAIN.replace("v1alpha1", "v1"), "write warmroute.dev/v1alpha1"),
         (PLAIN.replace("chat", "My.Chat"), "lower-case"),

@@ -1,6 +1,7 @@
 """The private agreement between `warmroute up` and the `warmroute run` processes that it starts."""
 
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -31,16 +32,18 @@ def find_parent() -> Parent | None:
     lifeline = _inherited_socket(LIFELINE_VARIABLE)
     if lifeline is None:
         return None
+    folder = Path(os.environ[FOLDER_VARIABLE])
 
     def end_with_parent() -> None:
         try:
             lifeline.recv(1)
         finally:
+            shutil.rmtree(folder, ignore_errors=True)
             # The parent made this process the leader of a group of its own.
             os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    return Parent(FolderStore(Path(os.environ[FOLDER_VARIABLE])), lifeline, _inherited_socket(LISTENER_VARIABLE))
+    return Parent(FolderStore(folder), lifeline, _inherited_socket(LISTENER_VARIABLE))
 
 
 def _inherited_socket(variable: str) -> socket.socket | None:

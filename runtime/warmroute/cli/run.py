@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
     engine_name = None if is_frontend and pool else resolve_engine(arguments.output, arguments.model)
     # With no pool, nobody else has to know the key.
     key = os.fsencode(os.environ.get(POOL_KEY_VARIABLE, "")) if pool else os.urandom(32)
-    name = arguments.name or (_default_name(engine_name, arguments.model) if engine_name else None)
+    name = arguments.name or (_default_name(engine_name, arguments.model) if engine_name else arguments.model)
 
     with ExitStack() as cleanup:
         default_port = HTTP_PORT if is_frontend else 0

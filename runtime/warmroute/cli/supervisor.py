@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from warmroute.cli import child
@@ -15,6 +15,7 @@ from warmroute.protocol.errors import SetupError
 
 _STOP_TIMEOUT_S = 8
 _RESTART_DELAY_S = 1
+_LAST_WORDS_S = 1
 _MAX_LINE_BYTES = 1 << 20
 
 
@@ -37,39 +38,51 @@ async def keep_running(program: Program, ready: asyncio.Event) -> None:
 
 
 async def _run_once(program: Program, ready: asyncio.Event) -> str:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        shared = {child.LIFELINE_VARIABLE: theirs.fileno()}
-        if program.http_listener:
-            shared[child.LISTENER_VARIABLE] = program.http_listener.fileno()
-        process = await asyncio.create_subprocess_exec(
-            # -P keeps the current folder off the module path, as the `warmroute` script does.
-            *(sys.executable, "-P", "-u", "-m", "warmroute", *program.arguments),
-            env={**program.environment, child.NAME_VARIABLE: program.name, **{k: str(v) for k, v in shared.items()}},
-            pass_fds=list(shared.values()),
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            limit=_MAX_LINE_BYTES,
-            # A group of its own, so that the engine's processes can be ended with it.
-            start_new_session=True,
-        )
-        assert process.stdout is not None
-        theirs.close()
-        muted = asyncio.Event()
-        relay = asyncio.create_task(_relay(program.name, process.stdout, muted))
+    """Goes by the process alone. Something that it started may hold its output and its lifeline open for ever."""
+    loop = asyncio.get_running_loop()
+    lifeline, their_lifeline = socket.socketpair()
+    lifeline.setblocking(False)
+    output, muted = asyncio.StreamReader(_MAX_LINE_BYTES), asyncio.Event()
+    read_end, write_end = os.pipe()
+    pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), os.fdopen(read_end, "rb"))
+
+    async def hear_ready() -> None:
+        if await loop.sock_recv(lifeline, 1):
+            ready.set()
+
+    with lifeline, closing(pipe):
+        with their_lifeline, os.fdopen(write_end, "wb"):
+            process = await _spawn(program, their_lifeline, write_end)
+        hearing = asyncio.create_task(hear_ready())
+        relay = asyncio.create_task(_relay(program.name, output, muted))
         try:
-            ours.setblocking(False)
-            while await asyncio.get_running_loop().sock_recv(ours, 1):
-                ready.set()
+            await process.wait()
         except asyncio.CancelledError:
             # How a program takes being interrupted is of no interest.
             muted.set()
             raise
         finally:
             await _end(process)
-            last_error = await relay
-    return last_error or f"{program.name} ended with status {process.returncode}"
+            await asyncio.wait([relay, hearing], timeout=_LAST_WORDS_S)
+            hearing.cancel()
+    return await relay or f"{program.name} ended with status {process.returncode}"
+
+
+async def _spawn(program: Program, lifeline: socket.socket, output: int) -> asyncio.subprocess.Process:
+    shared = {child.LIFELINE_VARIABLE: lifeline.fileno()}
+    if program.http_listener:
+        shared[child.LISTENER_VARIABLE] = program.http_listener.fileno()
+    return await asyncio.create_subprocess_exec(
+        # -P keeps the current folder off the module path, as the `warmroute` script does.
+        *(sys.executable, "-P", "-u", "-m", "warmroute", *program.arguments),
+        env={**program.environment, child.NAME_VARIABLE: program.name, **{k: str(v) for k, v in shared.items()}},
+        pass_fds=list(shared.values()),
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        # A group of its own, so that the engine's processes can be ended with it.
+        start_new_session=True,
+    )
 
 
 async def _relay(name: str, output: asyncio.StreamReader, muted: asyncio.Event) -> str | None:
@@ -94,10 +107,7 @@ async def _relay(name: str, output: asyncio.StreamReader, muted: asyncio.Event) 
 async def _end(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError, TimeoutError):
         process.send_signal(signal.SIGINT)
-        async with asyncio.timeout(_STOP_TIMEOUT_S):
-            # Not wait(), which also waits for the pipe, and an engine's process may still hold that.
-            while process.returncode is None:
-                await asyncio.sleep(0.02)
+        await asyncio.wait_for(process.wait(), _STOP_TIMEOUT_S)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     await process.wait()

@@ -77,7 +77,9 @@ def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log
 async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
     ready = {program.name: asyncio.Event() for program in programs}
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(keep_running(program, ready[program.name])) for program in programs]

@@ -10,11 +10,11 @@ from typing import Any
 
 import aetcd
 
+from warmroute.discovery.store import LEASE_TTL_S
 from warmroute.protocol.endpoints import Endpoint
 from warmroute.protocol.errors import first_line
 
 _log = logging.getLogger(__name__)
-_LEASE_TTL_S = 10
 _CALL_TIMEOUT_S = 3
 _MAX_RETRY_DELAY_S = 3
 _CHANNEL_OPTIONS = {
@@ -31,7 +31,7 @@ _ERRORS = (aetcd.exceptions.ClientError, aetcd.rpc.AioRpcError, TimeoutError)
 
 
 class EtcdStore:
-    def __init__(self, endpoints: Sequence[Endpoint], *, lease_ttl_s: int = _LEASE_TTL_S) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], *, lease_ttl_s: int = LEASE_TTL_S) -> None:
         self._endpoints = endpoints
         self._lease_ttl_s = lease_ttl_s
 

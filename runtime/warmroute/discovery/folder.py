@@ -1,12 +1,16 @@
-"""Discovery on one machine: a file for each worker in a private folder, with a file lock in place of a lease."""
+"""Discovery on one machine: a file for each worker in a private folder, held by a lock and kept fresh like a lease."""
 
 import asyncio
 import fcntl
+import os
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 import msgspec
+
+from warmroute.discovery.store import LEASE_TTL_S
 
 _POLL_S = 0.1
 
@@ -24,7 +28,9 @@ class FolderStore:
             published = Path(file.name).rename(f"{file.name}.held")
             try:
                 on_stored()
-                await asyncio.Future()
+                while True:
+                    await asyncio.sleep(LEASE_TTL_S / 4)
+                    os.utime(file.fileno())
             finally:
                 published.unlink(missing_ok=True)
 
@@ -48,7 +54,8 @@ def _read_if_held(path: Path) -> dict[str, bytes]:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return msgspec.msgpack.decode(file.read(), type=dict[str, bytes])
+                if time.time() - os.fstat(file.fileno()).st_mtime < LEASE_TTL_S:
+                    return msgspec.msgpack.decode(file.read(), type=dict[str, bytes])
     except FileNotFoundError:
         pass
     return {}

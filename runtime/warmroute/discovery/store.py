@@ -3,6 +3,9 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Protocol
 
+# How long the entries of a frozen or cut-off process last.
+LEASE_TTL_S = 10
+
 
 class Store(Protocol):
     async def hold(self, entries: Mapping[str, bytes], on_stored: Callable[[], None]) -> None:

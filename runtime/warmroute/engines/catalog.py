@@ -40,7 +40,7 @@ def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
         return
     from warmroute.engines.model_files import fetch_model
 
-    fetch_model(model, EngineFlags(engine).read(args, warn_of_others=False).revision, weights=engine == "transformers")
+    fetch_model(model, EngineFlags(engine).read(args, is_complete=False).revision, weights=engine == "transformers")
 
 
 def load_engine(engine: str, settings: EngineSettings) -> Engine:

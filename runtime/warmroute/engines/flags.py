@@ -25,6 +25,18 @@ def context_length(text: str) -> int | None:
     return None if text in ("auto", "-1") else count(text)
 
 
+def duration(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a decimal number of 0 or more")
+    return float(text)
+
+
+def refuse_joined_flags(args: Sequence[str]) -> None:
+    for arg in args:
+        if joined := re.match(r"(--[\w.-]+)\s", arg):
+            raise SetupError(f"{joined[1]} and its value are one argument: write {joined[1]}=VALUE, or two items")
+
+
 class EngineFlags(argparse.ArgumentParser):
     def __init__(self, engine: str) -> None:
         super().__init__(add_help=False, allow_abbrev=False)
@@ -35,12 +47,17 @@ class EngineFlags(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"the {self._engine} engine cannot use {message}")
 
-    def read(self, args: Sequence[str], *, warn_of_others: bool = True) -> argparse.Namespace:
+    def read(self, args: Sequence[str], *, is_complete: bool = True) -> argparse.Namespace:
+        """Without `is_complete`, someone else reads the other arguments."""
+        if is_complete:
+            refuse_joined_flags(args)
         # vLLM takes --max_model_len for --max-model-len.
         spelled = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
         flags, others = self.parse_known_args(spelled)
+        if is_complete and spelled and not spelled[0].startswith("-"):
+            raise SetupError("the engine's first argument is not a flag: start it with --")
         # Names only: a value can be a token.
         names = [arg.partition("=")[0] for arg in others if arg.startswith("-")]
-        if names and warn_of_others:
+        if names and is_complete:
             _log.warning("the %s engine ignores flags that it does not have: %s", self._engine, " ".join(names))
         return flags

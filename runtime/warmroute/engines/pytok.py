@@ -45,7 +45,7 @@ class PytokEngine(Engine):
     def __init__(self, path: Path, model: str, settings: EngineSettings) -> None:
         parser = EngineFlags("pytok")
         parser.add_argument("--tensor-parallel-size", default="1")
-        flags = parser.read(settings.args, warn_of_others=False)
+        flags = parser.read(settings.args, is_complete=False)
         self.card = card_from_files(model, flags.revision, flags.max_model_len)
         self._digest = self.card.digest()
         self._path = path = path.resolve()
@@ -61,7 +61,7 @@ class PytokEngine(Engine):
         module.__file__ = str(path)
         try:
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SetupError(f"{self._describe(error)}: correct the engine file") from error
         self._generate: Any = getattr(module, "generate", None)
         self._kv_events: Any = getattr(module, "kv_events", None)
@@ -118,7 +118,7 @@ class PytokEngine(Engine):
             "sampling_options": sampling | dict.fromkeys(["n", "best_of", "use_beam_search", "length_penalty"]),
         }
 
-    def _describe(self, error: Exception) -> str:
+    def _describe(self, error: BaseException) -> str:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)
         ]

@@ -21,6 +21,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from warmroute.engines.cards import card_from_tokenizer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
+from warmroute.engines.flags import refuse_joined_flags
 from warmroute.engines.model_files import fetch_model
 from warmroute.engines.vllm_events import follow_events
 from warmroute.protocol.errors import RequestError, SetupError, first_line
@@ -146,7 +147,12 @@ def _engine_args(model: str, name: str, flags: Sequence[str]) -> Any:
         parser.set_defaults(dtype="float32")
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
             parser.set_defaults(kv_cache_memory_bytes=_CPU_KV_CACHE_BYTES)
-    args = AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
+    refuse_joined_flags(flags)
+    parsed = parser.parse_args(list(flags))
+    try:
+        args = AsyncEngineArgs.from_cli_args(parsed)
+    except Exception as error:
+        _explain_failed_start(error, parsed)
     if args.kv_events_config is not None:
         raise SetupError("the worker sets up vLLM's KV events itself: remove --kv-events-config")
     if args.data_parallel_size > 1:

@@ -1,9 +1,9 @@
 """The bodies of chat and completion requests, and the token-level requests that they stand for."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.errors import RequestError
@@ -12,7 +12,13 @@ from warmroute.protocol.requests import Sampling, Stopping, TokenRequest
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Count = Annotated[int, Field(lt=2**31)]
+_T = TypeVar("_T")
+# Stops at the first wrong item. An error for each of a million would cost seconds and gigabytes.
+_List = Annotated[list[_T], Field(fail_fast=True)]
 _LEGACY_MAX_TOKENS = 16
+_MAX_MESSAGES = 16_384
+_MAX_BIASED_TOKENS = 4096
 
 # Parameters of OpenAI and vLLM that would change the answer and that we do not serve, with the values that ask for
 # nothing. They are refused by name, so that none is silently ignored.
@@ -29,7 +35,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
             "allowed_token_ids audio bad_words chat_template continue_final_message documents echo functions "
             "guided_choice guided_grammar guided_json guided_regex logprobs priority prompt_embeds prompt_logprobs "
             "reasoning_effort return_token_ids structured_outputs suffix tools top_logprobs truncate_prompt_tokens "
-            "use_beam_search"
+            "thinking_token_budget use_beam_search verbosity web_search_options"
         ).split(),
         (False, "", [], {}),
     ),
@@ -55,12 +61,12 @@ class Body(_Lenient):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
-    min_tokens: int = Field(0, ge=0)
+    n: _Count = Field(1, ge=1)
+    max_tokens: _Count | None = Field(None, ge=1)
+    min_tokens: _Count = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
-    stop_token_ids: list[int] = []
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=64)] = []
+    stop_token_ids: _List[int] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
@@ -73,6 +79,13 @@ class Body(_Lenient):
     repetition_penalty: float | None = Field(None, gt=0)
     seed: _Int64 | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_size_before_items(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > _MAX_BIASED_TOKENS:
+            raise ValueError(f"it can have {_MAX_BIASED_TOKENS} tokens")
+        return biases
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -91,12 +104,12 @@ class Body(_Lenient):
     def choices(self) -> int:
         return self.n
 
-    async def token_requests(self, encoder: PromptEncoder) -> list[TokenRequest]:
+    def token_requests(self, encoder: PromptEncoder) -> list[TokenRequest]:
         """One for each choice: n for the first prompt, then n for the next."""
         encoder.check_ids(self.stop_token_ids, param="stop_token_ids")
         encoder.check_ids(self.logit_bias or (), param="logit_bias")
         requests = []
-        for token_ids in await self._encode_prompts(encoder):
+        for token_ids in self._encode_prompts(encoder):
             stopping = self._stopping(len(token_ids), encoder.context_tokens)
             for choice in range(self.n):
                 sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
@@ -120,10 +133,11 @@ class Body(_Lenient):
             )
         max_tokens = self._max_tokens(room)
         if max_tokens > room:
+            param = "max_completion_tokens" if getattr(self, "max_completion_tokens", None) else "max_tokens"
             raise RequestError(
-                f"the prompt's {prompt_tokens} tokens and max_tokens of {max_tokens} exceed the context of "
+                f"the prompt's {prompt_tokens} tokens and {param} of {max_tokens} exceed the context of "
                 f"{context_tokens}: ask for at most {room}",
-                param="max_tokens",
+                param=param,
             )
         if self.min_tokens > max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}: it can be at most {max_tokens}", param="min_tokens")
@@ -140,7 +154,7 @@ class Body(_Lenient):
     def _max_tokens(self, room: int) -> int: ...
 
     @abstractmethod
-    async def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]: ...
+    def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]: ...
 
 
 class ContentPart(_Lenient):
@@ -150,7 +164,7 @@ class ContentPart(_Lenient):
 
 class Message(_Lenient):
     role: str
-    content: str | list[ContentPart] = ""
+    content: str | _List[ContentPart] = ""
 
     def for_template(self) -> dict[str, Any]:
         content = self.content
@@ -164,8 +178,8 @@ class Message(_Lenient):
 class ChatBody(Body):
     prompt_param = "messages"
 
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: _List[Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
+    max_completion_tokens: _Count | None = Field(None, ge=1)
     add_generation_prompt: bool = True
     # The template writes the special tokens, so the tokenizer must not add a second BOS.
     add_special_tokens: bool = False
@@ -174,16 +188,16 @@ class ChatBody(Body):
     def _max_tokens(self, room: int) -> int:
         return self.max_completion_tokens or self.max_tokens or room
 
-    async def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]:
+    def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]:
         variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         text = encoder.render([message.for_template() for message in self.messages], variables)
-        return [await encoder.encode(text, add_special_tokens=self.add_special_tokens, param="messages")]
+        return [encoder.encode(text, add_special_tokens=self.add_special_tokens, param="messages")]
 
 
 class CompletionBody(Body):
     prompt_param = "prompt"
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | _List[StrictInt] | _List[str] | _List[_List[StrictInt]]
     add_special_tokens: bool = True
 
     @property
@@ -197,11 +211,11 @@ class CompletionBody(Body):
     def _max_tokens(self, room: int) -> int:
         return self.max_tokens or min(room, _LEGACY_MAX_TOKENS)
 
-    async def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]:
+    def _encode_prompts(self, encoder: PromptEncoder) -> list[list[int]]:
         encoded = []
         for prompt in self._prompts():
             if isinstance(prompt, str):
-                encoded.append(await encoder.encode(prompt, add_special_tokens=self.add_special_tokens, param="prompt"))
+                encoded.append(encoder.encode(prompt, add_special_tokens=self.add_special_tokens, param="prompt"))
             else:
                 encoder.check_ids(prompt, param="prompt")
                 encoded.append(prompt)

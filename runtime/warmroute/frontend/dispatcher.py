@@ -60,10 +60,11 @@ class Dispatcher:
             if stream.moves > self._limits.moves:
                 stream.fail(RequestError(f"{stream.moves} workers were lost on this request", fault=Fault.UNAVAILABLE))
             else:
-                self._queue(stream, first=True)
+                request = stream.request
+                self._queue(stream, Prefix(request.token_ids + stream.output_ids, request.cache_salt), first=True)
 
-    def submit(self, stream: Stream) -> None:
-        self._queue(stream, first=False)
+    def submit(self, stream: Stream, prefix: Prefix) -> None:
+        self._queue(stream, prefix, first=False)
         self.dispatch()
 
     def cancel(self, stream: Stream) -> None:
@@ -113,9 +114,8 @@ class Dispatcher:
         link.streams[stream.id] = stream
         link.channel.send(Submit(stream.id, stream.request, placement.prefill_tokens, stream.output_ids))
 
-    def _queue(self, stream: Stream, *, first: bool) -> None:
-        request = stream.request
-        self.router.submit(stream, Prefix(request.token_ids + stream.output_ids, request.cache_salt), first=first)
+    def _queue(self, stream: Stream, prefix: Prefix, *, first: bool) -> None:
+        self.router.submit(stream, prefix, first=first)
         self._expire_in(stream, self._limits.queue_wait_s, waited_s=0)
 
     def _expire_in(self, stream: Stream, delay_s: float, *, waited_s: float) -> None:

@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from warmroute.frontend.bodies import Body
-from warmroute.frontend.dispatcher import Dispatcher, SupersededError
+from warmroute.frontend.dispatcher import Dispatcher
+from warmroute.frontend.offload import sized_call
 from warmroute.frontend.served_model import ServedModel
 from warmroute.frontend.stream import Stream
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import FinishReason
+from warmroute.routing.workers import Prefix
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,23 +41,22 @@ class Exchange:
         self._streams: list[Stream] = []
         self._news = asyncio.Event()
 
-    async def start(self) -> str:
-        """Returns a worker's id at the first output. Until then any failure can still be an HTTP status."""
+    def check_room(self) -> None:
         self._model.check_room(self._body.choices, self._body_bytes)
+
+    async def start(self) -> str:
+        """Returns a worker's id at the first output. Calling it again starts the request over."""
+        self.close()
+        self._news.clear()
         self._model.waiting_bytes += self._body_bytes
         try:
-            while True:
-                await self._submit()
-                await self._news.wait()
-                error = self._error()
-                if error is None:
-                    return next(stream.first_worker_id for stream in self._streams if stream.first_worker_id)
-                if not isinstance(error, SupersededError):
-                    raise error
-                self.close()
-                self._news.clear()
+            await self._submit()
+            await self._news.wait()
         finally:
             self._model.waiting_bytes -= self._body_bytes
+        if error := self._error():
+            raise error
+        return next(stream.first_worker_id for stream in self._streams if stream.first_worker_id)
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """Whatever is new, until every choice has finished. The text that precedes a failure comes before it."""
@@ -95,13 +96,16 @@ class Exchange:
         self._model.untokenized += self._body.choices
         try:
             revision = await self._model.choose_revision()
-            requests = await self._body.token_requests(revision.encoder)
+            requests = await sized_call(self._body_bytes, lambda: self._body.token_requests(revision.encoder))
         finally:
             self._model.untokenized -= self._body.choices
         self._dispatcher = revision.dispatcher
         self._streams = [Stream(request, self._arrived_at, self._news.set) for request in requests]
-        for stream in self._streams:
-            revision.dispatcher.submit(stream)
+        n = self._body.n
+        # A prompt is hashed once, however many choices it has.
+        prefixes = [Prefix(request.token_ids, request.cache_salt) for request in requests[::n]]
+        for index, stream in enumerate(self._streams):
+            revision.dispatcher.submit(stream, prefixes[index // n])
 
     def _error(self) -> RequestError | None:
         return next((stream.error for stream in self._streams if stream.error), None)

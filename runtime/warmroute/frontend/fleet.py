@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
@@ -24,6 +25,14 @@ _CONNECT_TIMEOUT_S = 30
 _SILENCE_S = 5 * HEARTBEAT_S
 
 
+@dataclass
+class _Contact:
+    model: ServedModel
+    worker: WorkerState
+    channel: Channel
+    heard_at: float
+
+
 class Fleet:
     def __init__(self, key: bytes, policy: Policy, limits: Limits, timings: Timings) -> None:
         self.limits = limits
@@ -34,8 +43,7 @@ class Fleet:
         self._timings = timings
         self._listed: set[str] = set()
         self._followed: set[str] = set()
-        # For each connected worker, its channel and when it was last heard.
-        self._heard: dict[str, tuple[Channel, float]] = {}
+        self._contacts: dict[str, _Contact] = {}
         # Workers that share a card arrive together, and its tokenizer should be built once.
         self._card_loading = asyncio.Lock()
 
@@ -57,7 +65,7 @@ class Fleet:
 
     async def run(self, listings: AsyncIterator[Sequence[ModelRecord]]) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._drop_the_vanished())
+            tasks.create_task(self._watch_for_silence())
             async for records in listings:
                 self._listed = {record.worker_id for record in records}
                 for record in records:
@@ -66,13 +74,19 @@ class Fleet:
                         tasks.create_task(self._follow(self.add_model(record.model_name), record))
                 self.has_listing = True
 
-    async def _drop_the_vanished(self) -> None:
-        """A missing key alone may be etcd's fault, and silence alone a busy engine's. Both mean that it is gone."""
+    async def _watch_for_silence(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            for worker_id, (channel, heard_at) in self._heard.items():
-                if worker_id not in self._listed and time.monotonic() - heard_at > _SILENCE_S:
-                    channel.abort()
+            for contact in self._contacts.values():
+                if time.monotonic() - contact.heard_at <= _SILENCE_S:
+                    continue
+                if not contact.worker.is_silent:
+                    _log.warning("worker %s is silent: it gets no requests until it speaks", contact.worker.id)
+                    contact.worker.is_silent = True
+                    contact.model.workers_changed()
+                # A missing key alone may be etcd's fault, and silence alone a busy engine's. Both mean that it is gone.
+                if contact.worker.id not in self._listed:
+                    contact.channel.abort()
 
     async def _follow(self, model: ServedModel, record: ModelRecord) -> None:
         failures = 0
@@ -114,20 +128,21 @@ class Fleet:
             channel.abort()
 
     async def _listen(self, model: ServedModel, dispatcher: Dispatcher, worker: WorkerState, channel: Channel) -> None:
+        contact = self._contacts[worker.id] = _Contact(model, worker, channel, time.monotonic())
         dispatcher.attach(worker, channel)
         model.workers_changed()
         _log.info("worker %s joined %s", worker.id, model.name)
         try:
             while True:
-                self._heard[worker.id] = channel, time.monotonic()
                 step = await channel.expect(Step)
-                was_draining = worker.draining
+                contact.heard_at = time.monotonic()
+                was_accepting = worker.is_accepting
                 dispatcher.receive(worker, step)
-                if worker.draining != was_draining:
+                if worker.is_accepting != was_accepting:
                     model.workers_changed()
         except OSError as error:
             _log.info("worker %s left %s: %s", worker.id, model.name, first_line(error))
         finally:
-            del self._heard[worker.id]
+            del self._contacts[worker.id]
             dispatcher.detach(worker)
             model.workers_changed()

@@ -17,6 +17,7 @@ _STATUS_AND_TYPE = {
     Fault.TOO_LARGE: (413, "invalid_request_error"),
     Fault.QUEUE_FULL: (429, "rate_limit_error"),
     Fault.ENGINE: (500, "server_error"),
+    Fault.INTERNAL: (500, "server_error"),
     Fault.UNAVAILABLE: (503, "server_error"),
 }
 

@@ -15,7 +15,7 @@ _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _PER_MODEL: list[tuple[str, str, Callable[[ServedModel], float]]] = [
     ("queue_depth", "Requests waiting for a worker", ServedModel.queue_depth),
     ("requests_in_flight", "Requests on workers", lambda m: sum(worker.own_load.streams for worker in m.workers())),
-    ("workers", "Connected workers that take requests", lambda m: sum(not worker.draining for worker in m.workers())),
+    ("workers", "Connected workers that take requests", lambda m: sum(worker.is_accepting for worker in m.workers())),
 ]
 _PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
     (_Gauge, "kv_hit_rate", "Cached share of recent prompts' tokens, by the engine's count", lambda w: w.measured.rate),

@@ -1,6 +1,5 @@
 """Turns a request's text or messages into token ids, with the tokenizer and template of one model card."""
 
-import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,6 @@ from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
-
-# Shorter text takes less time to tokenize than to hand to a thread.
-_INLINE_CHARS = 4096
 
 
 class PromptEncoder:
@@ -24,16 +20,14 @@ class PromptEncoder:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         return self._template.render(messages, variables)
 
-    async def encode(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
         if len(text) > self.context_tokens * self._tokenizer.max_token_chars:
             raise RequestError(
                 f"the prompt has {len(text)} characters, too many for the context of {self.context_tokens} tokens: "
                 "shorten it",
                 param=param,
             )
-        if len(text) <= _INLINE_CHARS:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return await asyncio.to_thread(self._tokenizer.encode, text, add_special_tokens=add_special_tokens)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_ids(self, token_ids: Iterable[int], *, param: str) -> None:
         highest = self._tokenizer.max_token_id

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from warmroute.frontend.bodies import Body
+from warmroute.frontend.dispatcher import SupersededError
 from warmroute.frontend.exchange import Exchange, Piece
 from warmroute.frontend.formats import Format, Json, error_json, error_status
 from warmroute.protocol.errors import Fault, RequestError
@@ -45,14 +47,20 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            worker_id = await self._exchange.start()
-            if self._request.stream:
-                await self._stream(worker_id, send)
-                return
-            response = json_response(await self._whole(), headers={_WORKER_HEADER: worker_id})
+            self._exchange.check_room()
+            while True:
+                # Nothing has been sent when this is raised, so the request can be rendered again for the new revision.
+                with suppress(SupersededError):
+                    return await self._attempt(scope, receive, send)
         except RequestError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            await error_response(error)(scope, receive, send)
+
+    async def _attempt(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker_id = await self._exchange.start()
+        if self._request.stream:
+            await self._stream(worker_id, send)
+        else:
+            await json_response(await self._whole(), headers={_WORKER_HEADER: worker_id})(scope, receive, send)
 
     async def _whole(self) -> Json:
         texts: list[list[str]] = [[] for _ in range(self._request.choices)]

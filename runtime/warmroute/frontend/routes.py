@@ -8,6 +8,7 @@ from warmroute.frontend.bodies import Body, ChatBody, CompletionBody
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.formats import ChatFormat, CompletionFormat, Format, error_json
+from warmroute.frontend.offload import sized_call
 from warmroute.frontend.reply import Reply, error_response, json_response
 from warmroute.protocol.errors import Fault, RequestError
 
@@ -15,7 +16,7 @@ from warmroute.protocol.errors import Fault, RequestError
 def add_routes(app: FastAPI, fleet: Fleet) -> None:
     async def complete(request: Request, body_type: type[Body], format_type: type[Format]) -> Response:
         raw = await _read_body(request, fleet.limits.body_bytes)
-        body = body_type.parse(raw)
+        body = await sized_call(len(raw), lambda: body_type.parse(raw))
         model = fleet.find_model(body.model)
         return Reply(Exchange(model, body, len(raw)), body, format_type(model.name))
 
@@ -44,6 +45,10 @@ def add_routes(app: FastAPI, fleet: Fleet) -> None:
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
         return error_response(error)
+
+    @app.exception_handler(Exception)
+    async def apologise(request: Request, error: Exception) -> Response:
+        return error_response(RequestError("the frontend failed: see its log", fault=Fault.INTERNAL))
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:

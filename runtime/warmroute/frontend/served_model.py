@@ -60,7 +60,7 @@ class ServedModel:
         return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
 
     def workers_changed(self) -> None:
-        """Call after a worker has come, gone or begun to drain."""
+        """Call after a worker has come or gone, or has begun or ceased to take requests."""
         live = {digest for digest, revision in self.revisions.items() if revision.dispatcher.router.accepting()}
         if live:
             self._has_workers.set()

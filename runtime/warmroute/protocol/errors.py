@@ -16,6 +16,7 @@ class Fault(StrEnum):
     QUEUE_FULL = "queue_full"
     UNAVAILABLE = "unavailable"
     ENGINE = "engine_error"
+    INTERNAL = "internal_error"
 
 
 class RequestError(Exception):

@@ -43,7 +43,7 @@ class Router(Generic[Ticket]):
         self.queue.pop(ticket, None)
 
     def accepting(self) -> list[WorkerState]:
-        return [worker for worker in self.workers.values() if not worker.draining]
+        return [worker for worker in self.workers.values() if worker.is_accepting]
 
     def place(self) -> Iterator[tuple[Ticket, Placement]]:
         """Takes requests off the queue for as long as there is room."""

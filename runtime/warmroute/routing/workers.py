@@ -34,13 +34,19 @@ class WorkerState:
         self.measured = Hits()
         self.kv_usage = 0.0
         self.draining = False
+        self.is_silent = False
         self._foreign_load = Load()
+
+    @property
+    def is_accepting(self) -> bool:
+        return not self.draining and not self.is_silent
 
     def apply(self, step: Step) -> None:
         self._foreign_load = step.foreign_load
         self.kv_usage = step.kv_usage
         self.measured = step.hits
         self.draining = step.draining
+        self.is_silent = False
         for change in step.cache_changes:
             self.index.apply(change)
 

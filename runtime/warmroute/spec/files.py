@@ -56,6 +56,8 @@ def _find_document(path: Path) -> dict[str, Any]:
         raise SpecError(f"invalid YAML{line}: {error.problem}; check the indentation and the quotes") from None
     except yaml.YAMLError:
         raise SpecError("this is not UTF-8 or UTF-16 text: save it as UTF-8") from None
+    except ValueError as error:
+        raise SpecError(f"invalid YAML ({error}): put that value in quotes") from None
     found = [document for document in documents if isinstance(document, dict) and document.get("kind") == KIND]
     if len(found) != 1:
         raise SpecError(f"found {len(found)} documents with 'kind: {KIND}'; the file needs exactly one")

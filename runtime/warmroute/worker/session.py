@@ -58,14 +58,22 @@ class Session:
         try:
             async with aclosing(self._open_stream(submit)) as deltas:
                 async for delta in deltas:
+                    if _is_cancelled():
+                        # The engine swallowed the cancellation. Its early end must not pass for a whole answer.
+                        return
                     booking.add_output(len(delta.token_ids))
                     if delta.cached_tokens is not None:
                         self._hits.add(prompt_tokens=prompt_tokens, cached_tokens=delta.cached_tokens)
                     self.deltas.append(delta)
                     self._on_change()
         except EngineDiedError:
-            # The frontend moves the streams of a connection that ends.
-            self.channel.close()
+            # This ends the worker, and frontends then move its streams.
+            raise
+        except asyncio.CancelledError:
+            if _is_cancelled():
+                raise
+            _log.exception("the engine let a cancellation of its own escape")
+            self.failures.append(Failure(submit.stream_id, Fault.ENGINE, "the engine failed: CancelledError"))
         except RequestError as error:
             if error.fault is Fault.ENGINE:
                 _log.error("a request failed: %s", error, exc_info=error.__cause__)
@@ -76,3 +84,8 @@ class Session:
         finally:
             booking.close()
             self._on_change()
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

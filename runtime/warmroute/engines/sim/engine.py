@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
 from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish
-from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.flags import EngineFlags, count, duration
 from warmroute.engines.sim.blocks import BlockCache
 from warmroute.engines.sim.model import Babbler, built_in_card
 from warmroute.engines.sim.scheduler import Job, Scheduler, StepTime
@@ -27,12 +27,12 @@ class SimEngine(Engine):
         parser.add_argument("--num-gpu-blocks-override", type=count)
         parser.add_argument("--max-num-seqs", type=count, default=256)
         parser.add_argument("--max-num-batched-tokens", type=count, default=8192)
-        parser.add_argument("--step-ms", type=float, default=StepTime.base_s * 1e3)
-        parser.add_argument("--prefill-us-per-token", type=float, default=StepTime.per_prefill_token_s * 1e6)
-        parser.add_argument("--kv-ns-per-token", type=float, default=StepTime.per_held_token_s * 1e9)
+        parser.add_argument("--step-ms", type=duration, default=StepTime.base_s * 1e3)
+        parser.add_argument("--prefill-us-per-token", type=duration, default=StepTime.per_prefill_token_s * 1e6)
+        parser.add_argument("--kv-ns-per-token", type=duration, default=StepTime.per_held_token_s * 1e9)
         flags = parser.read(settings.args)
 
-        blocks = flags.num_gpu_blocks_override or _CACHE_TOKENS // flags.block_size
+        blocks = flags.num_gpu_blocks_override or max(1, _CACHE_TOKENS // flags.block_size)
         capacity = blocks * flags.block_size
         if (flags.max_model_len or 0) > capacity:
             raise SetupError(f"--max-model-len is over the cache's {capacity} tokens: lower it, or add cache blocks")
