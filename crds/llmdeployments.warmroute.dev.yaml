@@ -61,6 +61,11 @@ spec:
                 maxLength: 1024
                 minLength: 1
                 type: string
+              revision:
+                maxLength: 1024
+                minLength: 1
+                type: string
+                description: The model's branch, tag or commit on the hub.
               servedModelName:
                 maxLength: 1024
                 minLength: 1
@@ -69,8 +74,11 @@ spec:
               engine:
                 default: auto
                 description: auto, vllm, transformers, sim or pytok:FILE. In a cluster auto is vllm.
-                pattern: ^(auto|vllm|transformers|sim|pytok:.+)$
+                maxLength: 1024
                 type: string
+                x-kubernetes-validations:
+                - message: use auto, vllm, transformers, sim or pytok:FILE
+                  rule: self.matches('^(auto|vllm|transformers|sim|pytok:.+)$')
               engineArgs:
                 description: Flags for the engine, as for vllm serve.
                 items:
@@ -78,10 +86,106 @@ spec:
                 type: array
               replicas:
                 default: 1
-                description: How many workers to run. kubectl scale sets this.
+                description: How many workers to run. kubectl scale, an HPA or KEDA can set this. Ignored under autoscaling.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              autoscaling:
+                properties:
+                  minReplicas:
+                    default: 1
+                    description: The fewest workers. With 0, an idle model has none, and the first request waits for one.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most workers.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  targetQueueDepth:
+                    default: 4
+                    description: How many requests may wait, for each worker, before more workers are started.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  scaleDownDelaySeconds:
+                    default: 300
+                    description: How long fewer workers must have been enough before any is removed.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  scaleToZeroDelaySeconds:
+                    default: 900
+                    description: How long the model must have had no request before its last worker is removed.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                required:
+                - maxReplicas
+                type: object
+                x-kubernetes-validations:
+                - message: 'minReplicas is over maxReplicas: lower the one or raise the other'
+                  rule: self.minReplicas <= self.maxReplicas
+                description: Lets the operator set the number of workers from the queue.
+              hubTokenSecret:
+                properties:
+                  name:
+                    description: A Secret in the resource's namespace.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations: &id001
+                    - message: give the object's name, in lower-case letters, digits, '-' and '.'
+                      rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
+                  key:
+                    default: token
+                    description: The key in it.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                required: &id002
+                - name
+                type: object
+                description: The Hugging Face token, for a gated or private model.
+              apiKeySecret:
+                properties:
+                  name:
+                    description: A Secret in the resource's namespace.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations: *id001
+                  key:
+                    default: token
+                    description: The key in it.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                required: *id002
+                type: object
+                description: The keys that clients must send, one a line. Without this, the API is open.
+              cacheVolume:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in the resource's namespace.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations: &id003
+                    - message: give the object's name, in lower-case letters, digits, '-' and '.'
+                      rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
+                required: &id004
+                - claimName
+                type: object
+                description: Where workers keep what they download and compile. Workers on several nodes need ReadWriteMany.
+              modelVolume:
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim in the resource's namespace.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations: *id003
+                required: *id004
+                type: object
+                description: Mounted read-only at /models in the workers, so that model can name a folder in it.
               worker:
                 properties:
                   image:
@@ -108,7 +212,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: 'Where its value comes from, as in a container''s env: a Secret, a ConfigMap or a field.'
-                      required: &id001
+                      required: &id005
                       - name
                       type: object
                     type: array
@@ -123,6 +227,14 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  gpuResource:
+                    default: nvidia.com/gpu
+                    description: The resource that a GPU is requested as, such as amd.com/gpu or a MIG profile.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: give a resource's full name, such as amd.com/gpu
+                      rule: self.matches('^([-.a-z0-9]+/[-._A-Za-z0-9]+)$')
                 type: object
                 description: The worker pods.
               frontend:
@@ -151,7 +263,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: 'Where its value comes from, as in a container''s env: a Secret, a ConfigMap or a field.'
-                      required: *id001
+                      required: *id005
                       type: object
                     type: array
                   podTemplate:

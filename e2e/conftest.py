@@ -44,12 +44,6 @@ def processes(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(scope="module")
-def module_processes(tmp_path_factory):
-    with Processes(tmp_path_factory.mktemp("p")) as started:
-        yield started
-
-
 @pytest.fixture
 def etcd(tools, processes, tmp_path):
     """Not yet started."""

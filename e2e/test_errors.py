@@ -39,6 +39,8 @@ def error_of(processes, tmp_path):
         ("run in=dyn://a out=dyn://b", "both pools"),
         ("run out=dyn://a/b", "is not a pool"),
         ("run out=dyn://a --etcd http://a:port", "write http://HOST:PORT"),
+        ("run out=dyn://a --etcd http://me:secret@a", "use --etcd-credentials"),
+        ("run out=dyn://a --etcd-credentials absent", "absent has no etcd credentials"),
         ("run out=vllm --model m", "not installed: run pip install '.[vllm]'"),
         ("run out=pytok:absent.py --model m", "does not exist"),
         (f"run out=pytok:{ROOT}/examples/reverse_engine.py", "needs a model: add --model"),

@@ -5,21 +5,43 @@ image:
   # Empty means the chart's appVersion.
   tag: ""
 
-# For the operator's and etcd's pods. The pods of an LLMDeployment take theirs from podTemplate.
+# For the chart's own pods. The pods of an LLMDeployment take theirs from podTemplate.
 imagePullSecrets: []
+
+# The namespaces whose LLMDeployments the operator serves, with a Role in each. Empty means all, with a ClusterRole.
+watchNamespaces: []
 
 crd:
   # Set to false where someone else applies crds/.
   install: true
 
 operator:
+  # One acts, and the others stand by.
+  replicas: 2
   logLevel: info
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 etcd:
-  # An etcd of your own, such as [http://etcd.infra.svc:2379]. With none, the chart runs one.
+  # An etcd of your own, such as [https://etcd.infra.svc:2379]. With none, the chart runs one.
   endpoints: []
+  # For your own etcd: a Secret with any of ca.crt, tls.crt, tls.key, username and password.
+  # It has to exist in every namespace that has an LLMDeployment.
+  secretName: ""
+  # 1 needs no storage. 3 need a volume each.
+  replicas: 1
+  # For 3 members. Empty means the cluster's default.
+  storageClassName: ""
   image: registry.k8s.io/etcd:3.6.5-0
   resources:
     requests: {cpu: 50m, memory: 64Mi}
+
+networkPolicies:
+  # Only its frontends reach a worker, and only warmroute's pods reach the chart's etcd.
+  enabled: true
+
+podMonitor:
+  # Needs the Prometheus operator.
+  enabled: false
+  # The labels that your Prometheus selects monitors by.
+  labels: {}

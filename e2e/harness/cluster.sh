@@ -64,10 +64,17 @@ users: [{name: t, user: {client-certificate: $P/admin.crt, client-key: $P/admin.
 contexts: [{name: t, context: {cluster: t, user: t, namespace: default}}]
 E
   chmod 600 "$KUBECONFIG"
+  cat >"$STATE/audit.yaml" <<E
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts"], verbs: [create, update, patch, delete]}]
+E
   daemon etcd etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:12379 \
     --advertise-client-urls http://127.0.0.1:12379 --listen-peer-urls http://127.0.0.1:12380
   daemon apiserver kube-apiserver --etcd-servers=http://127.0.0.1:12379 --advertise-address=$IP \
     --service-cluster-ip-range=$SVCS --authorization-mode=RBAC --client-ca-file="$P/ca.crt" \
+    --audit-policy-file="$STATE/audit.yaml" --audit-log-path="$STATE/log/audit.log" \
     --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
     --tls-cert-file="$P/api.crt" --tls-private-key-file="$P/api.key" \
     --service-account-issuer=https://kubernetes.default.svc --service-account-key-file="$P/sa.key" \

@@ -1,5 +1,6 @@
 """A cluster that runs pods: one made for the tests, or one that the user names for the purpose."""
 
+import json
 import os
 import socket
 import sys
@@ -26,6 +27,25 @@ class OwnCluster(Kubernetes):
 
     def control(self, *arguments):
         run(_SCRIPT, *arguments, env=os.environ | self.env)
+
+    def add_volume(self, name):
+        """A PersistentVolume, since the cluster has nothing that makes them."""
+        folder = self.env["STATE"] / "volumes" / name
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+        spec = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": str(folder)}}
+        self.apply(
+            "default", {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}
+        )
+
+    def freeze_pod(self, namespace, name):
+        (container,) = self.get("-n", namespace, "pod", name)["status"]["containerStatuses"]
+        container_id = container["containerID"].removeprefix("containerd://")
+        self.control("exec", "ctr", "-n", "k8s.io", "tasks", "kill", "--signal=SIGSTOP", container_id)
+
+    def operator_writes(self):
+        """Every write that a service account has asked for, refused and empty ones too. Only the operator has one."""
+        return [json.loads(line) for line in (self.env["STATE"] / "log/audit.log").read_text().splitlines()]
 
     def forward(self, processes, namespace, service, port):
         """A loopback address whose connections go to the Service's cluster address, as a pod's would."""

@@ -1,23 +1,23 @@
 """A real API server and controller manager on loopback, without root. It has no node, so pods stay pending."""
 
 import secrets
+from functools import partial
 
-from e2e.harness.host import free_port, run, wait_until
+from e2e.harness.host import free_port, wait_until
 from e2e.harness.kubectl import Kubernetes, write_kubeconfig
 from e2e.harness.processes import Etcd
+from e2e.harness.tools import make_certificate
 
 
 class ControlPlane(Kubernetes):
     def __init__(self, tools, processes, folder):
         port, token, key = free_port(), secrets.token_hex(), folder / "server.key"
         self._server, self._certificate, self._folder = f"https://127.0.0.1:{port}", folder / "server.crt", folder
-        run(
-            *(tools / "bin/openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"),
-            *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", self._certificate),
-        )
+        make_certificate(tools, self._certificate, key)
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         super().__init__(tools, self.kubeconfig_for("admin", token), folder)
-        server = processes.start(
+        self._start_server = partial(
+            processes.start,
             tools / "bin/kube-apiserver",
             f"--etcd-servers={Etcd(tools, processes, folder).start().url}",
             "--bind-address=127.0.0.1",
@@ -29,27 +29,39 @@ class ControlPlane(Kubernetes):
             f"--token-auth-file={folder / 'tokens.csv'}",
             "--authorization-mode=RBAC",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
-            "--service-cluster-ip-range=10.96.0.0/24",
+            "--service-cluster-ip-range=10.96.0.0/16",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
         )
+        self._processes, self._tools = processes, tools
+        self.start_server()
+
+    def start_server(self):
+        self.server = self._start_server()
         wait_until(
             lambda: self.kubectl("get", "--raw", "/readyz", check=False).returncode == 0,
-            lambda: f"the API server:\n{server.stderr[-3000:]}",
+            lambda: f"the API server:\n{self.server.stderr[-3000:]}",
             120,
-        )
-        self._start_controllers = lambda: processes.start(
-            tools / "bin/kube-controller-manager",
-            f"--kubeconfig={self.kubeconfig}",
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--controllers=deployment,replicaset,garbagecollector,namespace,serviceaccount",
         )
 
     def start_controllers(self):
         """After the CRD is in, or the garbage collector would take half a minute to learn of it."""
-        self._start_controllers()
+        self._processes.start(
+            self._tools / "bin/kube-controller-manager",
+            f"--kubeconfig={self.kubeconfig}",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--controllers=deployment,replicaset,garbagecollector,namespace,serviceaccount,horizontalpodautoscaling",
+        )
+
+    def install(self, chart, *values):
+        """Installs the chart, and returns a kubeconfig with the operator's own permissions."""
+        self.helm("install", "warmroute", chart, "-n", "warmroute", "--create-namespace", *values)
+        self.kubectl("wait", "--for=condition=Established", "crd/llmdeployments.warmroute.dev")
+        return self.kubeconfig_for(
+            "operator", self.kubectl("create", "token", "warmroute-operator", "-n", "warmroute").strip()
+        )
 
     def kubeconfig_for(self, user, token):
         return write_kubeconfig(self._folder / f"{user}.kubeconfig", self._server, self._certificate, token)

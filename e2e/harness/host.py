@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warmroute-tests"
+CHART = ROOT / "charts/warmroute"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 

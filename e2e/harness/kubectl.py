@@ -32,6 +32,16 @@ class Kubernetes:
     def apply(self, namespace, manifest, **options):
         return self.kubectl("apply", "-n", namespace, "-f", "-", input=json.dumps(manifest), **options)
 
+    def patch(self, namespace, name, **spec):
+        self.kubectl("patch", "-n", namespace, "llmd", name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def wanted_workers(self, namespace, name):
+        """None until the operator has made the Deployment."""
+        found = self.kubectl(
+            "get", "-n", namespace, f"deployment/{name}-worker", "-o", "jsonpath={.spec.replicas}", "--ignore-not-found"
+        )
+        return int(found) if found else None
+
     def condition(self, namespace, name, kind):
         conditions = self.get("-n", namespace, "llmd", name).get("status", {}).get("conditions", [])
         return next((condition for condition in conditions if condition["type"] == kind), {})

@@ -112,7 +112,7 @@ class Etcd:
         self.url = f"http://127.0.0.1:{self.port}"
         self._process = None
 
-    def start(self):
+    def start(self, *flags):
         """Always empty, as the chart's etcd is after a restart."""
         self._process = self._processes.start(
             self._bin / "etcd",
@@ -122,6 +122,7 @@ class Etcd:
             f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
             "--heartbeat-interval=20",
             "--election-timeout=100",
+            *flags,
         )
         self._process.wait_for("ready to serve client requests")
         return self

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import rattler
 
-from e2e.harness.host import CACHE, cached, require
+from e2e.harness.host import CACHE, cached, require, run
 
 _KUBERNETES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "kubernetes-helm 4.*", "openssl"]
 _NODE = ["kubernetes-node 1.34.*", "coredns"]
@@ -30,3 +30,11 @@ def fetch_tools():
     require(sys.platform == "linux", "Kubernetes' servers are built for Linux only")
     specs = ["etcd", *_KUBERNETES, *_NODE]
     return cached("tools", specs, lambda folder: install(specs, folder))
+
+
+def make_certificate(tools, certificate, key):
+    """Self-signed, for loopback."""
+    run(
+        *(tools / "bin/openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate),
+    )

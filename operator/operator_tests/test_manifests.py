@@ -1,18 +1,23 @@
 """What a resource becomes, field by field."""
 
+from dataclasses import replace
+
 import pytest
 
 from warmroute.spec.files import Resource
 from warmroute.spec.validation import parse_spec
-from warmroute_operator.manifests.children import children
+from warmroute_operator.manifests.children import children, possible_children
 from warmroute_operator.manifests.pod import PodDefaults
 
 DEFAULTS = PodDefaults("http://etcd:2379", "frontend-image", "worker-image")
 
 
-def render(uid="uid-1", **spec):
-    resource = Resource("chat", "team", uid, parse_spec({"model": "org/model", **spec}))
-    return {child["metadata"]["name"]: child for child in children(resource, DEFAULTS)}
+def render(defaults=DEFAULTS, *, is_degraded=False, **spec):
+    resource = Resource("chat", "team", "uid-1", parse_spec({"model": "org/model", **spec}))
+    made = children(resource, defaults, workers=resource.spec.replicas, is_degraded=is_degraded)
+    assert {(child["kind"], child["metadata"]["name"]) for child in made} <= set(possible_children("chat"))
+    suffixes = {"PodDisruptionBudget": " budget", "NetworkPolicy": " policy"}
+    return {child["metadata"]["name"] + suffixes.get(child["kind"], ""): child for child in made}
 
 
 def pod(deployment):
@@ -32,6 +37,7 @@ def test_a_model_alone_gives_a_service_a_frontend_and_one_vllm_worker_on_a_gpu()
 
     assert {name: child["kind"] for name, child in made.items()} == {
         "chat": "Service", "chat-frontend": "Deployment", "chat-worker": "Deployment",
+        "chat-worker policy": "NetworkPolicy",
     }  # fmt: skip
     assert all(child["metadata"]["ownerReferences"][0]["uid"] == "uid-1" for child in made.values())
     assert made["chat"]["spec"]["ports"][0]["port"] == 8080
@@ -123,3 +129,59 @@ def test_a_pod_template_is_merged_by_name():
     assert pod(deployment)["volumes"][0] == claim
     labels = deployment["spec"]["template"]["metadata"]["labels"]
     assert labels.items() >= {"team": "a", **deployment["spec"]["selector"]["matchLabels"]}.items()
+
+
+def variable(deployment, name):
+    return next(each for each in container(deployment)["env"] if each["name"] == name)
+
+
+def test_secrets_reach_only_the_pods_that_need_them_and_only_by_reference():
+    made = render(hubTokenSecret={"name": "hub"}, apiKeySecret={"name": "api", "key": "keys"}, revision="v2")
+
+    assert variable(made["chat-worker"], "HF_TOKEN")["valueFrom"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
+    keys = variable(made["chat-frontend"], "WARMROUTE_API_KEYS")
+    assert keys["valueFrom"] == {"secretKeyRef": {"name": "api", "key": "keys"}}
+    assert "HF_TOKEN" not in str(made["chat-frontend"])
+    assert "API_KEYS" not in str(made["chat-worker"])
+    assert container(made["chat-worker"])["args"][-2:] == ["--", "--revision=v2"]
+
+
+def test_volumes_for_the_cache_and_the_model_and_another_kind_of_gpu():
+    deployment = worker(
+        cacheVolume={"claimName": "cache"}, modelVolume={"claimName": "weights"}, worker={"gpuResource": "amd.com/gpu"}
+    )
+
+    volumes = {volume["name"]: volume.get("persistentVolumeClaim") for volume in pod(deployment)["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container(deployment)["volumeMounts"]}
+    assert mounts[variable(deployment, "HOME")["value"]] == {"claimName": "cache"}
+    assert mounts["/models"] == {"claimName": "weights", "readOnly": True}
+    assert container(deployment)["resources"] == {"limits": {"amd.com/gpu": 1}}
+    assert pod(deployment)["tolerations"][0]["key"] == "amd.com/gpu"
+
+
+def test_there_is_a_budget_only_for_several_healthy_pods():
+    def budgets(**options):
+        return [name for name in render(**options) if name.endswith("budget")]
+
+    assert budgets() == []
+    assert budgets(replicas=2, frontend={"replicas": 2}) == ["chat-worker budget", "chat-frontend budget"]
+    assert budgets(replicas=2, frontend={"replicas": 2}, is_degraded=True) == []
+
+
+def test_only_its_own_frontends_reach_a_workers_port():
+    made = render()
+    private, public = made["chat-worker policy"]["spec"]["ingress"]
+
+    assert private["from"] == [{"podSelector": made["chat-frontend"]["spec"]["selector"]}]
+    assert private["ports"] == [{"port": int(variable(made["chat-worker"], "WARMROUTE_WORKER_PORT")["value"])}]
+    assert public == {"ports": [{"port": 8080}]}
+    assert "chat-worker policy" not in render(replace(DEFAULTS, network_policies=False))
+
+
+@pytest.mark.parametrize("name", ["chat-frontend", "chat-worker"])
+def test_etcds_credentials_are_mounted_where_the_process_looks_for_them(name):
+    deployment = render(replace(DEFAULTS, etcd_secret="etcd-client"))[name]
+
+    folder = variable(deployment, "WARMROUTE_ETCD_CREDENTIALS")["value"]
+    assert {"name": "etcd", "mountPath": folder, "readOnly": True} in container(deployment)["volumeMounts"]
+    assert {"name": "etcd", "secret": {"secretName": "etcd-client"}} in pod(deployment)["volumes"]

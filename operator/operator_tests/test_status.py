@@ -12,8 +12,12 @@ def rollout(desired, ready, *, updated=None, observed=2):
     return Rollout.of({"metadata": {"generation": 2}, "spec": {"replicas": desired}, "status": status})
 
 
-def plan(workers, *, before=None, frontend=None, problem=None, now="t1"):
-    body = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}, "status": before or {}}
+def plan(workers, *, before=None, frontend=None, problem=None, now="t1", spec=None):
+    body = {
+        "metadata": {"name": "chat", "namespace": "team", "generation": 3},
+        "spec": spec or {},
+        "status": before or {},
+    }
     return plan_status(body, frontend or rollout(1, 1), workers, problem, now)
 
 
@@ -69,13 +73,13 @@ def pod(ready=False, metadata=None, **states):
     return {"metadata": {"name": "p", **(metadata or {})}, "status": {"containerStatuses": [container]}}
 
 
-CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: the model is gated\nshutting down\n"}}
+CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: a flag is wrong\nshutting down\n"}}
 
 
 @pytest.mark.parametrize(
     ("observed", "expected"),
     [
-        (pod(lastState=CRASH), Problem("Crashed", "p exited with status 1: the model is gated")),
+        (pod(lastState=CRASH), Problem("Crashed", "p exited with status 1: a flag is wrong")),
         (
             pod(state={"terminated": {"exitCode": 139}}),
             Problem("Crashed", "p exited with status 139: it left no message"),
@@ -88,6 +92,16 @@ CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: the model is 
             pod(state={"waiting": {"reason": "CreateContainerConfigError", "message": "no secret"}}),
             Problem("CannotStart", "p cannot start: no secret"),
         ),
+        (
+            pod(state={"terminated": {"exitCode": 1, "message": "error: the model m is gated"}}),
+            Problem("ModelUnavailable", "p cannot start: the model m is gated"),
+        ),
+        (
+            pod(state={"terminated": {"exitCode": 1, "message": "x.Error: CUDA out of memory. 2 GiB\nerror: it died"}}),
+            Problem(
+                "OutOfMemory", "p needs more or larger GPUs, or a lower --max-model-len: CUDA out of memory. 2 GiB"
+            ),
+        ),
         (pod(), None),
         (pod(ready=True, lastState=CRASH), None),
         (pod(metadata={"deletionTimestamp": "t"}, state=CRASH), None),
@@ -95,3 +109,22 @@ CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: the model is 
 )
 def test_a_pods_trouble_is_put_in_words(observed, expected):
     assert find_problem([], [observed]) == expected
+
+
+def test_a_pod_that_waits_for_the_gpu_of_one_that_is_leaving_is_no_problem():
+    waiting = {
+        "metadata": {"name": "new"},
+        "status": {"conditions": [{"reason": "Unschedulable", "message": "no GPU"}]},
+    }
+
+    assert find_problem([], [waiting]) == Problem("Unschedulable", "no node has room for new: no GPU")
+    assert find_problem([], [waiting, pod(metadata={"deletionTimestamp": "t"})]) is None
+
+
+def test_an_autoscaled_resource_is_ready_at_its_floor_and_while_it_wakes():
+    from_zero, from_two = ({"autoscaling": {"minReplicas": floor}} for floor in (0, 2))
+    asleep = plan(rollout(0, 0), spec=from_zero)
+
+    assert holding(plan(rollout(1, 0), before=asleep, spec=from_zero))["Ready"] == "Waking"
+    assert "Ready" not in holding(plan(rollout(1, 0), before=asleep, spec=from_zero, problem=Problem("Crashed", "why")))
+    assert ["Ready" in holding(plan(rollout(5, ready), spec=from_two)) for ready in (1, 2)] == [False, True]

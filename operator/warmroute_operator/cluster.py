@@ -16,6 +16,10 @@ _FIELD_MANAGER = "warmroute-operator"
 _ROUTES = {
     KIND: (f"/apis/{API_VERSION}", PLURAL),
     "Deployment": ("/apis/apps/v1", "deployments"),
+    "Event": ("/api/v1", "events"),
+    "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
+    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
+    "PodDisruptionBudget": ("/apis/policy/v1", "poddisruptionbudgets"),
     "Pod": ("/api/v1", "pods"),
     "Secret": ("/api/v1", "secrets"),
     "Service": ("/api/v1", "services"),
@@ -28,6 +32,8 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+        # A malformed apply is a 500, so that one counts as the request's own fault.
+        self.is_temporary = status in (401, 429) or status > 500
 
 
 class Cluster:
@@ -47,17 +53,29 @@ class Cluster:
         items: list[Manifest] = (await self._call("GET", _path(kind, namespace), query))["items"]
         return items
 
+    async def create(self, manifest: Manifest) -> None:
+        await self._call("POST", _path(manifest["kind"], manifest["metadata"]["namespace"]), body=manifest)
+
+    async def replace(self, manifest: Manifest) -> None:
+        await self._call("PUT", _path_of(manifest["kind"], manifest), body=manifest)
+
+    async def delete(self, kind: str, namespace: str, name: str) -> None:
+        await self._call("DELETE", f"{_path(kind, namespace)}/{name}")
+
+    async def annotate_pod(self, pod: Manifest, name: str, value: str) -> None:
+        patch = {"metadata": {"annotations": {name: value}}}
+        await self._call("PATCH", _path_of("Pod", pod), body=patch, content_type="application/merge-patch+json")
+
     async def create_if_absent(self, manifest: Manifest) -> None:
         try:
-            await self._call("POST", _path(manifest["kind"], manifest["metadata"]["namespace"]), body=manifest)
+            await self.create(manifest)
         except ApiError as error:
             if error.status != 409:
                 raise
 
     async def apply(self, manifest: Manifest, subresource: str = "") -> Manifest:
         """Server-side apply. It takes back any field of ours that someone else has changed."""
-        meta = manifest["metadata"]
-        path = f"{_path(manifest['kind'], meta['namespace'])}/{meta['name']}/{subresource}".rstrip("/")
+        path = f"{_path_of(manifest['kind'], manifest)}/{subresource}".rstrip("/")
         query = {"fieldManager": _FIELD_MANAGER, "force": "true"}
         return await self._call("PATCH", path, query, manifest, "application/apply-patch+yaml")
 
@@ -104,3 +122,7 @@ async def connect() -> AsyncIterator[Cluster]:
 def _path(kind: str, namespace: str | None) -> str:
     root, plural = _ROUTES[kind]
     return f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
+
+
+def _path_of(kind: str, manifest: Manifest) -> str:
+    return f"{_path(kind, manifest['metadata']['namespace'])}/{manifest['metadata']['name']}"

@@ -3,45 +3,90 @@
 import asyncio
 import logging
 import os
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
+import aiohttp
 import kopf
 
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.spec.models import GROUP, KIND, PLURAL, VERSION
 from warmroute_operator.cluster import ApiError, Cluster, connect
+from warmroute_operator.election import Election
 from warmroute_operator.manifests.metadata import OWNER_LABEL
 from warmroute_operator.manifests.pod import PodDefaults
-from warmroute_operator.reconcile import reconcile
+from warmroute_operator.reconcile import Reconciler
 from warmroute_operator.work_queue import WorkQueue
 
 _log = logging.getLogger(__name__)
-_CHILDREN = (("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods"))
-# A watch is renewed this often, so one on a dead connection does not stay silent for ever.
-_WATCH_S = 240
+_CHILDREN = (
+    ("apps", "v1", "deployments"),
+    ("", "v1", "services"),
+    ("", "v1", "pods"),
+    ("policy", "v1", "poddisruptionbudgets"),
+    ("networking.k8s.io", "v1", "networkpolicies"),
+)
+# A watch is renewed this often, so one on a dead connection does not stay silent for long.
+_WATCH_S = 60
+# kopf reports no deletion that happened while a watch was broken.
+_RESYNC_S = 300
 
 
-async def run_operator(defaults: PodDefaults, namespace: str | None, health_port: int | None) -> None:
+class _StoppedError(Exception):
+    """Ends the task group when kopf has returned."""
+
+
+async def run_operator(
+    defaults: PodDefaults, namespaces: Sequence[str], lease: str | None, health_port: int | None
+) -> None:
     # kopf names itself after the user, and crashes when the uid has no passwd entry.
-    os.environ.setdefault("POD_ID", os.uname().nodename)
-    async with connect() as cluster:
-        await _check_access(cluster, namespace)
-        _log.info("watching LLMDeployments in %s at %s", namespace or "all namespaces", cluster.address)
-        async with asyncio.TaskGroup() as tasks:
-            queue = WorkQueue(tasks, partial(reconcile, cluster, defaults))
-            await kopf.operator(
-                registry=_handlers(queue),
-                settings=_settings(),
-                standalone=True,
-                clusterwide=namespace is None,
-                namespaces=[namespace] if namespace else [],
-                liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
-            )
-            queue.cancel()
+    pod_name = os.environ.setdefault("POD_ID", os.uname().nodename)
+    # No limit on connections, or a few frontends that hang would starve the polls of all the others.
+    async with connect() as cluster, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        for namespace in namespaces or [""]:
+            await _check_access(cluster, namespace)
+        _log.info("watching LLMDeployments in %s at %s", ", ".join(namespaces) or "all namespaces", cluster.address)
+        election = Election(cluster, lease, pod_name) if lease else None
+        is_leader = asyncio.Event()
+
+        async def reconcile(namespace: str, name: str) -> bool:
+            # A standby watches too, so its queue already holds every resource when its turn comes.
+            await is_leader.wait()
+            return await reconciler.reconcile(namespace, name)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                queue = WorkQueue(tasks, reconcile)
+                reconciler = Reconciler(cluster, defaults, http, tasks.create_task, queue.request)
+                if election:
+                    tasks.create_task(election.run(is_leader))
+                else:
+                    is_leader.set()
+                tasks.create_task(_resync(reconciler, queue))
+                await kopf.operator(
+                    registry=_handlers(queue),
+                    settings=_settings(),
+                    standalone=True,
+                    clusterwide=not namespaces,
+                    namespaces=namespaces,
+                    liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
+                )
+                raise _StoppedError
+        except* _StoppedError:
+            if election:
+                await election.resign()
 
 
-async def _check_access(cluster: Cluster, namespace: str | None) -> None:
+async def _resync(reconciler: Reconciler, queue: WorkQueue) -> None:
+    while True:
+        await asyncio.sleep(_RESYNC_S)
+        for namespace, name in list(reconciler.memories):
+            queue.request(namespace, name)
+            # Spread out, so that a scale-up never waits behind them all.
+            await asyncio.sleep(0.1)
+
+
+async def _check_access(cluster: Cluster, namespace: str) -> None:
     try:
         await cluster.list(KIND, namespace, limit="1")
     except ApiError as error:
@@ -80,7 +125,7 @@ def _settings() -> kopf.OperatorSettings:
     # Scanning would need the right to watch every namespace and CRD.
     settings.scanning.disabled = True
     settings.watching.server_timeout = _WATCH_S
-    settings.watching.client_timeout = _WATCH_S + 30
+    settings.watching.client_timeout = _WATCH_S + 10
     for child in _CHILDREN:
         settings.watching.label_selectors[child] = OWNER_LABEL
     return settings

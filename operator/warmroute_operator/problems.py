@@ -1,12 +1,16 @@
 """Finds why pods do not come up, in words that name the cause."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from warmroute_operator.manifests.metadata import Manifest
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_REASONS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_GPU_MEMORY = re.compile(
+    r"(CUDA out of memory|No available memory for the cache|To serve at least one request|Free memory on device).*"
+)
 
 
 @dataclass(frozen=True)
@@ -15,21 +19,28 @@ class Problem:
     message: str
 
 
-def find_problem(deployments: Iterable[Manifest], pods: Iterable[Manifest]) -> Problem | None:
+def is_ready(pod: Manifest) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
+
+
+def find_problem(deployments: Iterable[Manifest], pods: Sequence[Manifest]) -> Problem | None:
     return next(_problems(deployments, pods), None)
 
 
-def _problems(deployments: Iterable[Manifest], pods: Iterable[Manifest]) -> Iterator[Problem]:
+def _problems(deployments: Iterable[Manifest], pods: Sequence[Manifest]) -> Iterator[Problem]:
     for deployment in deployments:
         for condition in deployment.get("status", {}).get("conditions", []):
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
                 yield Problem("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message')}")
+    # In a rollout the new pod waits for the old one's GPU, which is no problem.
+    is_room_coming = any("deletionTimestamp" in pod["metadata"] for pod in pods)
     for pod in pods:
         if "deletionTimestamp" in pod["metadata"]:
             continue
         name, status = pod["metadata"]["name"], pod.get("status", {})
         for condition in status.get("conditions", []):
-            if condition.get("reason") == "Unschedulable":
+            if condition.get("reason") == "Unschedulable" and not is_room_coming:
                 yield Problem("Unschedulable", f"no node has room for {name}: {condition.get('message')}")
         for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
             if not container["ready"] and (problem := _container_problem(name, container)):
@@ -50,4 +61,10 @@ def _container_problem(pod_name: str, container: Manifest) -> Problem | None:
     lines = ended.get("message", "").strip().splitlines() or ["it left no message"]
     # A library may still log on its way out, after the process has named the cause.
     cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
-    return Problem("Crashed", f"{pod_name} exited with status {ended['exitCode']}: {cause.removeprefix('error: ')}")
+    cause = cause.removeprefix("error: ")
+    # vLLM's engine is another process, so the worker's own last line only says that it died.
+    if shortage := next((found[0] for line in lines if (found := _GPU_MEMORY.search(line))), None):
+        return Problem("OutOfMemory", f"{pod_name} needs more or larger GPUs, or a lower --max-model-len: {shortage}")
+    if cause.startswith("the model "):
+        return Problem("ModelUnavailable", f"{pod_name} cannot start: {cause}")
+    return Problem("Crashed", f"{pod_name} exited with status {ended['exitCode']}: {cause}")

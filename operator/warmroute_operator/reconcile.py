@@ -1,73 +1,138 @@
-"""One level-triggered pass over a resource: observe, plan, apply, write the status."""
+"""One level-triggered pass over a resource: observe, plan, apply, prune, write the status."""
 
+import asyncio
 import logging
-import secrets
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
+
+import aiohttp
 
 from warmroute.spec.files import Resource
 from warmroute.spec.models import API_VERSION, KIND
 from warmroute.spec.validation import SpecError, parse_spec
+from warmroute_operator.applier import Applier
+from warmroute_operator.autoscaler import Autoscaler
 from warmroute_operator.cluster import ApiError, Cluster
 from warmroute_operator.manifests.children import children
-from warmroute_operator.manifests.metadata import OWNER_LABEL, Manifest
+from warmroute_operator.manifests.event import scaling_event
+from warmroute_operator.manifests.metadata import OWNER_LABEL, Component, Manifest
 from warmroute_operator.manifests.pod import PodDefaults, deployment_name
-from warmroute_operator.manifests.secret import pool_secret
 from warmroute_operator.problems import Problem, find_problem
+from warmroute_operator.scaling import deletion_cost, starting_replicas
 from warmroute_operator.status import Rollout, plan_status
 
 _log = logging.getLogger(__name__)
+_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
 
-async def reconcile(cluster: Cluster, defaults: PodDefaults, namespace: str, name: str) -> bool:
-    """Returns whether to try again later, because what stands in the way will send no event when it goes."""
-    body = await cluster.get(KIND, namespace, name)
-    if body is None or "deletionTimestamp" in body["metadata"]:
-        return False
-    uid = body["metadata"]["uid"]
-    try:
-        obstacle = await _apply_children(cluster, defaults, Resource(name, namespace, uid, parse_spec(body["spec"])))
-    except SpecError as error:
-        obstacle = Problem("InvalidSpec", str(error))
+@dataclass
+class _Memory:
+    """What is kept between the passes over one resource. All of it can be lost."""
 
-    ours = f"{OWNER_LABEL}={name}"
-    deployments = {
-        deployment["metadata"]["name"]: deployment
-        for deployment in await cluster.list("Deployment", namespace, labelSelector=ours)
-        if _is_owned(deployment, uid)
-    }
-    problem = obstacle or find_problem(deployments.values(), await cluster.list("Pod", namespace, labelSelector=ours))
-    status = plan_status(
-        body,
-        Rollout.of(deployments.get(deployment_name(name, "frontend"))),
-        Rollout.of(deployments.get(deployment_name(name, "worker"))),
-        problem,
-        datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-    )
-    if status != body.get("status"):
-        # The UID keeps this status off a namesake that was created meanwhile.
-        identity = {"name": name, "namespace": namespace, "uid": uid}
-        await cluster.apply({"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status}, "status")
-        _log.info("%s/%s: %s", namespace, name, problem.message if problem else status["conditions"][0]["message"])
-    return obstacle is not None
+    uid: str
+    applier: Applier
+    autoscaler: Autoscaler | None = None
+    polling: asyncio.Task[None] | None = None
+
+    def stop_autoscaler(self) -> None:
+        if self.polling:
+            self.polling.cancel()
+        self.autoscaler = self.polling = None
+
+    def rollout(self, name: str, component: Component) -> Rollout:
+        return Rollout.of(self.applier.ours.get(("Deployment", deployment_name(name, component))))
 
 
-async def _apply_children(cluster: Cluster, defaults: PodDefaults, resource: Resource) -> Problem | None:
-    wanted = children(resource, defaults)
-    existing = [await cluster.get(child["kind"], resource.namespace, child["metadata"]["name"]) for child in wanted]
-    for child in existing:
-        if child and not _is_owned(child, resource.uid):
-            taken = f"the {child['kind']} {child['metadata']['name']}"
-            return Problem("NameTaken", f"{taken} belongs to something else: delete it, or rename this resource")
-    try:
-        # The operator may create Secrets and cannot read them, so it goes by whether it has been here before.
-        if not all(existing):
-            await cluster.create_if_absent(pool_secret(resource, secrets.token_hex(32)))
-        for child in wanted:
-            await cluster.apply(child)
-    except ApiError as error:
-        return Problem("ChildRefused", f"the API server refused a child of this resource: {error}")
-    return None
+class Reconciler:
+    def __init__(
+        self,
+        cluster: Cluster,
+        defaults: PodDefaults,
+        http: aiohttp.ClientSession,
+        spawn: Callable[[Coroutine[None, None, None]], asyncio.Task[None]],
+        request: Callable[[str, str], None],
+    ) -> None:
+        self._cluster = cluster
+        self._defaults = defaults
+        self._http = http
+        self._spawn = spawn
+        self._request = request
+        self.memories: dict[tuple[str, str], _Memory] = {}
+
+    async def reconcile(self, namespace: str, name: str) -> bool:
+        """Returns whether to try again later, because what stands in the way will send no event when it goes."""
+        body = await self._cluster.get(KIND, namespace, name)
+        uid = body["metadata"]["uid"] if body and "deletionTimestamp" not in body["metadata"] else None
+        if (old := self.memories.get((namespace, name))) and old.uid != uid:
+            self.memories.pop((namespace, name)).stop_autoscaler()
+        if body is None or uid is None:
+            return False
+        memory = self.memories.setdefault((namespace, name), _Memory(uid, Applier(self._cluster, namespace, name, uid)))
+
+        await memory.applier.observe()
+        # From the API server's cache. If that lags, the pod's own event brings another pass.
+        pods = await self._cluster.list("Pod", namespace, labelSelector=f"{OWNER_LABEL}={name}", resourceVersion="0")
+        trouble = find_problem([child for key, child in memory.applier.ours.items() if key[0] == "Deployment"], pods)
+        try:
+            resource = Resource(name, namespace, uid, parse_spec(body["spec"]))
+            obstacle = await self._apply(resource, body, memory, pods, is_degraded=trouble is not None)
+        except SpecError as error:
+            obstacle = Problem("InvalidSpec", str(error))
+        blindness = memory.autoscaler.problem if memory.autoscaler else None
+        await self._write_status(body, memory, obstacle or trouble or blindness)
+        return obstacle is not None
+
+    async def _apply(
+        self, resource: Resource, body: Manifest, memory: _Memory, pods: Sequence[Manifest], *, is_degraded: bool
+    ) -> Problem | None:
+        live = memory.rollout(resource.name, "worker").desired
+        workers = starting_replicas(resource.spec, body.get("status", {}).get("desiredReplicas", live))
+        decisions = []
+        if settings := resource.spec.autoscaling:
+            if memory.autoscaler is None:
+                memory.autoscaler = Autoscaler(
+                    settings, workers, partial(self._request, resource.namespace, resource.name)
+                )
+                memory.polling = self._spawn(memory.autoscaler.run(self._http))
+            memory.autoscaler.update(settings, pods)
+            workers, decisions = memory.autoscaler.scaler.replicas, list(memory.autoscaler.decisions)
+            if 0 < workers < live:
+                await self._price_pods(memory.autoscaler, pods)
+        else:
+            memory.stop_autoscaler()
+
+        wanted = children(resource, self._defaults, workers=workers, is_degraded=is_degraded)
+        obstacle = await memory.applier.apply(resource, wanted)
+        if memory.autoscaler:
+            del memory.autoscaler.decisions[: len(decisions)]
+        for decision in decisions:
+            _log.info("%s/%s: %s", resource.namespace, resource.name, decision.reason)
+            await self._cluster.create(scaling_event(resource, decision.reason, _now()))
+        return obstacle
+
+    async def _price_pods(self, autoscaler: Autoscaler, pods: Sequence[Manifest]) -> None:
+        """Only before a scale-down, since each annotation is a write."""
+        costs = {worker.host: deletion_cost(worker) for worker in autoscaler.scaler.workers}
+        for pod in pods:
+            if (cost := costs.get(pod.get("status", {}).get("podIP"))) is not None:
+                # A pod may have gone meanwhile, and a preference is no reason to hold up the scaling.
+                with suppress(ApiError):
+                    await self._cluster.annotate_pod(pod, _DELETION_COST, str(cost))
+
+    async def _write_status(self, body: Manifest, memory: _Memory, problem: Problem | None) -> None:
+        identity = {key: body["metadata"][key] for key in ("namespace", "name", "uid")}
+        name = identity["name"]
+        status = plan_status(body, memory.rollout(name, "frontend"), memory.rollout(name, "worker"), problem, _now())
+        if status != body.get("status"):
+            # The UID keeps this status off a namesake that was created meanwhile.
+            manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status}
+            await self._cluster.apply(manifest, "status")
+            news = problem.message if problem else status["conditions"][0]["message"]
+            _log.info("%s/%s: %s", identity["namespace"], name, news)
 
 
-def _is_owned(child: Manifest, uid: str) -> bool:
-    return any(owner["uid"] == uid for owner in child["metadata"].get("ownerReferences", []))
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -51,11 +51,16 @@ def plan_status(body: Manifest, frontend: Rollout, workers: Rollout, problem: Pr
         )
 
     is_complete = frontend.is_complete and workers.is_complete
-    can_answer = frontend.ready > 0 and (workers.ready > 0 or not workers.desired)
-    # Ready waits for the whole fleet, so that `kubectl wait` does. It then holds for as long as anything answers.
+    floor = (body["spec"].get("autoscaling") or {}).get("minReplicas", workers.desired)
+    # With a floor of 0, waiting for a worker to wake is a part of normal service.
+    can_answer = frontend.ready > 0 and (workers.ready > 0 or not workers.desired or (not floor and not problem))
+    # Ready waits for the fleet, so that `kubectl wait` does. It then holds for as long as anything answers.
+    has_fleet = is_complete or (frontend.is_complete and floor < workers.desired and workers.ready >= max(1, floor))
     was_ready = before.get("Ready", {}).get("status") == "True"
-    if can_answer and (is_complete or was_ready):
-        ready = condition("Ready", True, "Serving" if workers.desired else "ScaledToZero", counts)
+    if can_answer and (has_fleet or was_ready):
+        ready = condition(
+            "Ready", True, "Serving" if workers.ready else "Waking" if workers.desired else "ScaledToZero", counts
+        )
     elif problem:
         ready = condition("Ready", False, problem.reason, problem.message)
     else:

@@ -19,20 +19,13 @@ class WorkQueue:
         self._tasks = tasks
         self._work = work
         self._slots = asyncio.Semaphore(_CONCURRENCY)
-        self._running: set[asyncio.Task[None]] = set()
         self._requested: dict[tuple[str, str], asyncio.Event] = {}
 
     def request(self, namespace: str, name: str) -> None:
         if (namespace, name) not in self._requested:
             self._requested[namespace, name] = asyncio.Event()
-            task = self._tasks.create_task(self._run(namespace, name))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            self._tasks.create_task(self._run(namespace, name))
         self._requested[namespace, name].set()
-
-    def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
 
     async def _run(self, namespace: str, name: str) -> None:
         requested = self._requested[namespace, name]

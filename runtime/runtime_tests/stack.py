@@ -11,6 +11,7 @@ from warmroute.cli.http import HttpServer, base_app
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings
 from warmroute.engines.sim.engine import SimEngine
 from warmroute.engines.sim.model import built_in_card
+from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
@@ -73,7 +74,8 @@ async def events(response):
 
 
 class Stack:
-    def __init__(self, policy="kv", **limits):
+    def __init__(self, policy="kv", api_keys=None, **limits):
+        self._api_keys = ApiKeys(api_keys)
         self.metrics = CollectorRegistry()
         self.fleet = Fleet(KEY, policy, Limits(**limits), Timings(self.metrics))
         self.model = self.fleet.add_model("m")
@@ -84,7 +86,7 @@ class Stack:
 
     async def __aenter__(self):
         app = base_app(lambda: True, self.metrics)
-        add_routes(app, self.fleet)
+        add_routes(app, self.fleet, self._api_keys)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.client = httpx.AsyncClient(

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from runtime_tests.stack import CARD, EOS, Puppet, Stack, events, sim, text_of
 from warmroute.frontend.bodies import CompletionBody
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import RequestError, SetupError
 from warmroute.text.tokenizer import Tokenizer
 
 
@@ -238,3 +238,31 @@ async def test_one_frontend_lists_and_serves_several_models(stack):
     assert [(model["id"], model["max_model_len"]) for model in listed] == [("m", None), ("other", 4096)]
     assert text_of(await stack.complete(model="other")) == "other's"
     assert (await stack.complete(model=None)).json()["error"]["message"] == "model is missing: use m or other"
+
+
+@pytest.mark.parametrize(
+    ("authorization", "status"),
+    [
+        ("Bearer one", 200),
+        ("bearer two", 200),
+        ("Bearer three", 200),
+        ("Bearer on", 401),
+        ("Bearer", 401),
+        ("one", 401),
+        (b"Bearer \xe9", 401),
+    ],
+)
+async def test_with_api_keys_the_api_needs_one_and_the_probes_do_not(authorization, status):
+    async with Stack(api_keys="\ufeffone\r\ntwo, three\n") as stack:
+        await stack.add_worker(sim())
+        assert (await stack.client.get("/health")).status_code == 200
+
+        stack.client.headers = {"authorization": authorization}
+
+        responses = [await stack.complete(), await stack.chat(max_tokens=1), await stack.client.get("/v1/models")]
+        assert [response.status_code for response in responses] == [status] * 3
+
+
+def test_an_empty_secret_does_not_open_the_api():
+    with pytest.raises(SetupError, match="holds no key"):
+        Stack(api_keys="\n")

@@ -73,18 +73,21 @@ async def test_at_zero_workers_a_request_waits_and_is_answered(stack):
     assert stack.metric("queue_depth") == 0
 
 
-async def test_a_late_worker_gets_its_share_of_a_backlog(stack):
-    first, late = Puppet(max_running=2), Puppet(max_running=2)
-    await stack.add_worker(first)
-    requests = [asyncio.create_task(stack.complete()) for _ in range(5)]
-    await until(lambda: stack.metric("queue_depth") == 3 and stack.metric("requests_in_flight") == 2)
+async def test_workers_that_arrive_one_by_one_each_get_their_share_of_a_backlog(stack):
+    requests = [asyncio.create_task(stack.complete()) for _ in range(150)]
+    await until(lambda: stack.metric("queue_depth") == 150)
+    engines = [Puppet(max_running=10) for _ in range(3)]
+    for count, engine in enumerate(engines, 1):
+        await stack.add_worker(engine)
+        await until(lambda: stack.metric("queue_depth") == 150 - 10 * count)  # noqa: B023
 
-    worker = await stack.add_worker(late)
-    late.feed(None, None, None)
-    await until(lambda: len(late.requests) == 3)
-    first.feed(None, None)
+    for engine in engines:
+        engine.feed(*[None] * 40)
+    await until(lambda: stack.metric("queue_depth") == 0)
+    for engine in engines:
+        engine.feed(*[None] * 10)
 
-    assert Counter(map(worker_of, await asyncio.gather(*requests)))[worker.id] == 3
+    assert list(Counter(map(worker_of, await asyncio.gather(*requests))).values()) == [50, 50, 50]
 
 
 @pytest.mark.parametrize("limit", [{"queue_depth": 1}, {"queue_bytes": 45}])
@@ -235,3 +238,24 @@ async def test_a_worker_with_another_key_or_a_garbled_greeting_is_not_used(stack
     assert b"tokenizer" not in await reader.read()
     assert list(stack.connected()) == [worker_of(await stack.complete())] == [good.id]
     writer.close()
+
+
+async def test_the_demand_report_has_the_queue_the_totals_and_each_workers_load():
+    async with Stack(queue_depth=1) as stack:
+        engine = Puppet(b"a", None, b"decoding", max_running=2)
+        worker = await stack.add_worker(engine)
+        await stack.complete("x" * 40)
+        requests = []
+        for depth in (1, 2, 3):
+            requests.append(asyncio.create_task(stack.complete()))
+            await until(lambda: stack.metric("queue_depth") + stack.metric("requests_in_flight") == depth)  # noqa: B023
+        await until(lambda: worker.load().prefilling_streams == 1)
+        assert (await stack.complete()).status_code == 429
+
+        demand = (await stack.client.get("/internal/v1/demand")).json()
+
+        load = {"running": 1, "waiting": 1, "fullness": 1, "cached_tokens": 32}
+        workers = [{"worker_id": worker.id, "host": "127.0.0.1", **load}]
+        assert demand == {"queued": 1, "arrived": 5, "completed": 1, "workers": workers}
+        engine.feed(None, None, None)
+        await asyncio.gather(*requests)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from warmroute.cli.arguments import parse_arguments
-from warmroute.cli.local_plan import cluster_only_fields, worker_devices
+from warmroute.cli.local_plan import cluster_only_fields, with_fixed_replicas, worker_devices
 from warmroute.protocol.errors import SetupError
 from warmroute.spec.commands import worker_arguments
 from warmroute.spec.crd import custom_resource_definition
@@ -53,10 +53,11 @@ def test_a_file_is_read_as_people_save_it(read, content):
 
 def test_unquoted_engine_arguments_and_variables_become_text(read):
     spec = read(
-        PLAIN + "  engineArgs: [--a, 2048, 0.9, true, {image: 1}, 2026-01-02]\n  worker: {env: [{name: N, value: 1}]}"
+        PLAIN
+        + "  engineArgs: [--a, 2048, 0.9, {image: 1}, 2026-01-02, 1:30, y]\n  worker: {env: [{name: X, value: 1}]}"
     ).spec
 
-    assert spec.engine_args == ["--a", "2048", "0.9", "true", '{"image": 1}', "2026-01-02"]
+    assert spec.engine_args == ["--a", "2048", "0.9", '{"image": 1}', "2026-01-02", "1:30", "true"]
     assert spec.worker.env[0].value == "1"
 
 
@@ -77,6 +78,11 @@ def test_unquoted_engine_arguments_and_variables_become_text(read):
         (PLAIN + "  engineArg: []", "spec.engineArg is not a field: did you mean engineArgs?"),
         (PLAIN + "  worker: {gpu: 1}", "spec.worker.gpu is not a field: did you mean gpus?"),
         (PLAIN + "  worker: {gpus: -1}", "spec.worker.gpus is -1: it should be greater than or equal to 0"),
+        (PLAIN + "  autoscaling: {maxReplica: 2}", "did you mean maxReplicas?"),
+        (
+            PLAIN + "  autoscaling: {minReplicas: 3, maxReplicas: 2}",
+            "spec.autoscaling: minReplicas is over maxReplicas",
+        ),
         (PLAIN + "  worker: 2", "should be a mapping"),
         (PLAIN + "  engine: tgi", "use auto, vllm"),
         (PLAIN + "  router: {policy: fast}", "'kv', 'round-robin'"),
@@ -104,9 +110,17 @@ def test_a_workers_command_keeps_values_that_look_like_flags():
 
 def test_the_fields_that_only_a_cluster_has_are_listed():
     env = [{"name": "A", "value": "a"}, {"name": "B", "valueFrom": {"secretKeyRef": {}}}]
-    spec = parse_spec({"model": "m", "worker": {"gpus": 2, "image": "i", "env": env}, "frontend": {"replicas": 3}})
+    spec = parse_spec(
+        {
+            "model": "m",
+            "worker": {"gpus": 2, "image": "i", "env": env},
+            "frontend": {"replicas": 3},
+            "autoscaling": {"minReplicas": 0, "maxReplicas": 8},
+        }
+    )
 
-    assert cluster_only_fields(spec) == ["worker.image", "worker.env[B].valueFrom", "frontend.replicas"]
+    assert with_fixed_replicas(spec).replicas == 1
+    assert cluster_only_fields(spec) == ["autoscaling", "worker.image", "worker.env[B].valueFrom", "frontend.replicas"]
 
 
 def test_vllm_workers_get_gpus_of_their_own_and_others_may_share():

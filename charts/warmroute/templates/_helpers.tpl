@@ -1,7 +1,7 @@
-{{/* What the release's objects are named after. It has to fit a Service's name with a suffix. */}}
+{{/* What the release's objects are named after. With a suffix it has to fit a StatefulSet's name. */}}
 {{- define "warmroute.name" -}}
 {{- $name := .Release.Name | replace "." "-" -}}
-{{- hasPrefix "warmroute" $name | ternary $name (printf "warmroute-%s" $name) | trunc 54 | trimSuffix "-" -}}
+{{- hasPrefix "warmroute" $name | ternary $name (printf "warmroute-%s" $name) | trunc 40 | trimSuffix "-" -}}
 {{- end -}}
 
 {{/* Takes (list $ component). */}}
@@ -37,4 +37,24 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 runAsNonRoot: true
 seccompProfile: {type: RuntimeDefault}
+{{- end -}}
+
+{{/* Takes (list $ component). */}}
+{{- define "warmroute.spread" -}}
+podAntiAffinity:
+  preferredDuringSchedulingIgnoredDuringExecution:
+    - weight: 100
+      podAffinityTerm:
+        topologyKey: kubernetes.io/hostname
+        labelSelector:
+          matchLabels:
+            {{- include "warmroute.selector" . | nindent 12 }}
+{{- end -}}
+
+{{- define "warmroute.watchedNamespaces" -}}
+{{- with .Values.watchNamespaces -}}
+{matchExpressions: [{key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}]}
+{{- else -}}
+{}
+{{- end -}}
 {{- end -}}

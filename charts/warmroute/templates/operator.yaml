@@ -3,9 +3,7 @@ kind: Deployment
 metadata:
   {{- include "warmroute.metadata" (list . "operator") | nindent 2 }}
 spec:
-  # There is no leader election, so two must never run at once.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels:
       {{- include "warmroute.selector" (list . "operator") | nindent 6 }}
@@ -16,6 +14,8 @@ spec:
     spec:
       serviceAccountName: {{ include "warmroute.name" . }}-operator
       enableServiceLinks: false
+      affinity:
+        {{- include "warmroute.spread" (list . "operator") | nindent 8 }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
@@ -29,13 +29,25 @@ spec:
             - {{ printf "--frontend-image=%s" (include "warmroute.image" (list . "frontend")) | quote }}
             - {{ printf "--worker-image=%s" (include "warmroute.image" (list . "worker")) | quote }}
             - {{ printf "--log-level=%s" .Values.operator.logLevel | quote }}
+            - {{ printf "--namespace=%s" (join "," .Values.watchNamespaces) | quote }}
+            - {{ printf "--etcd-secret=%s" .Values.etcd.secretName | quote }}
+            - --network-policies={{ .Values.networkPolicies.enabled | ternary "on" "off" }}
+            - --lease={{ .Release.Namespace }}/{{ include "warmroute.name" . }}-operator
             - --health-port=8080
+          env:
+            - name: POD_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
             failureThreshold: 120
+          # A standby takes over when the acting pod fails this.
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 3
+            timeoutSeconds: 3
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5

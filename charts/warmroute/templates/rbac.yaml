@@ -1,13 +1,17 @@
-{{- $role := printf "%s-operator-%s" (include "warmroute.name" .) .Release.Namespace }}
+{{- $name := printf "%s-operator" (include "warmroute.name" .) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "warmroute.metadata" (list . "operator") | nindent 2 }}
+{{- /* An empty namespace stands for the whole cluster. */}}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := empty $namespace | ternary "ClusterRole" "Role" }}
+{{- $role := dict "name" (printf "%s-%s" $name $.Release.Namespace) }}
+{{- if $namespace }}{{ $_ := set $role "namespace" $namespace }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $role }}
+kind: {{ $kind }}
+metadata: {{ toJson $role }}
 rules:
   - apiGroups: [warmroute.dev]
     resources: [llmdeployments]
@@ -18,26 +22,52 @@ rules:
   # Some clusters let only those who may delete an object set its owner.
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, patch, delete]
+    verbs: &children [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list, watch, create, patch, delete]
+    verbs: *children
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: *children
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: *children
+  # patch is for the deletion cost.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, events]
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $role }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ $role }}
+kind: {{ $kind }}Binding
+metadata: {{ toJson $role }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role.name }}}
 subjects:
-  - kind: ServiceAccount
-    name: {{ include "warmroute.name" . }}-operator
-    namespace: {{ .Release.Namespace | quote }}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "warmroute.metadata" (list . "election") | nindent 2 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "warmroute.metadata" (list . "election") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "warmroute.name" . }}-election}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}

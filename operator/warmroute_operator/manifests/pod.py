@@ -15,6 +15,7 @@ _STARTUP_LIMIT_S = 6 * 3600
 _PROBE_PERIOD_S = 2
 # Covers the frontend's preStop pause and the engine's shutdown.
 _EXIT_MARGIN_S = 20
+_ETCD_CREDENTIALS = "/etc/warmroute/etcd"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class PodDefaults:
     etcd: str
     frontend_image: str
     worker_image: str
+    # A Secret of this name, in the resource's namespace, has etcd's certificates and password.
+    etcd_secret: str | None = None
+    network_policies: bool = True
 
 
 def pool_name(resource: Resource) -> str:
@@ -33,8 +37,13 @@ def deployment_name(name: str, component: Component) -> str:
     return f"{name}-{component}"
 
 
-def base_pod(resource: Resource, component: Component, etcd: str, image: str, arguments: Sequence[str]) -> Manifest:
-    key = {"secretKeyRef": {"name": secret_name(resource), "key": KEY_FIELD}}
+def secret_variable(variable: str, secret: str, key: str) -> Manifest:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def base_pod(
+    resource: Resource, component: Component, defaults: PodDefaults, image: str, arguments: Sequence[str]
+) -> Manifest:
     container = {
         "name": component,
         "image": image,
@@ -44,8 +53,8 @@ def base_pod(resource: Resource, component: Component, etcd: str, image: str, ar
         "env": [
             {"name": "WARMROUTE_HOST", "value": "0.0.0.0"},
             {"name": "WARMROUTE_HTTP_PORT", "value": str(HTTP_PORT)},
-            {"name": "WARMROUTE_ETCD", "value": etcd},
-            {"name": POOL_KEY_VARIABLE, "valueFrom": key},
+            {"name": "WARMROUTE_ETCD", "value": defaults.etcd},
+            secret_variable(POOL_KEY_VARIABLE, secret_name(resource), KEY_FIELD),
         ],
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
         "startupProbe": _probe("/health", _PROBE_PERIOD_S, failures=_STARTUP_LIMIT_S // _PROBE_PERIOD_S),
@@ -55,7 +64,7 @@ def base_pod(resource: Resource, component: Component, etcd: str, image: str, ar
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
-    return {
+    pod = {
         "containers": [container],
         "automountServiceAccountToken": False,
         # A Service named vllm would set VLLM_PORT, which vLLM reads.
@@ -63,6 +72,15 @@ def base_pod(resource: Resource, component: Component, etcd: str, image: str, ar
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "terminationGracePeriodSeconds": DRAIN_TIMEOUT_S + _EXIT_MARGIN_S,
     }
+    if not defaults.etcd_secret:
+        return pod
+    mount = {
+        "name": component,
+        "env": [{"name": "WARMROUTE_ETCD_CREDENTIALS", "value": _ETCD_CREDENTIALS}],
+        "volumeMounts": [{"name": "etcd", "mountPath": _ETCD_CREDENTIALS, "readOnly": True}],
+    }
+    volume = {"name": "etcd", "secret": {"secretName": defaults.etcd_secret}}
+    return overlay(pod, {"containers": [mount], "volumes": [volume]})
 
 
 def deployment(

@@ -4,30 +4,32 @@ from warmroute.spec.commands import worker_arguments
 from warmroute.spec.files import Resource
 from warmroute_operator.manifests.metadata import Manifest
 from warmroute_operator.manifests.overlay import overlay
-from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, pool_name
+from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, pool_name, secret_variable
 
-_GPU = "nvidia.com/gpu"
-_WORKER_PORT = 8081
+WORKER_PORT = 8081
 _HOME = "/home/warmroute"
+_FILES_GROUP = 2000
 
 
-def worker_deployment(resource: Resource, defaults: PodDefaults) -> Manifest:
+def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) -> Manifest:
     spec, settings = resource.spec, resource.spec.worker
     engine = "vllm" if spec.engine == "auto" else spec.engine
     # The frontend's image has all that the simulated engine needs, and is far smaller than vLLM's.
     image = settings.image or (defaults.frontend_image if engine == "sim" else defaults.worker_image)
     arguments = worker_arguments(spec, pool_name(resource), engine=engine, gpus=settings.gpus)
-    container = {
+    container: Manifest = {
         "name": "worker",
         "env": [
-            {"name": "WARMROUTE_WORKER_PORT", "value": str(_WORKER_PORT)},
+            {"name": "WARMROUTE_WORKER_PORT", "value": str(WORKER_PORT)},
             {"name": "WARMROUTE_ADVERTISE_HOST", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             # Models and compiled kernels go under HOME. torch needs a user name even for a uid that has none.
             {"name": "HOME", "value": _HOME},
             {"name": "USER", "value": "warmroute"},
         ],
-        "ports": [{"name": "worker", "containerPort": _WORKER_PORT}],
-        "resources": overlay({"limits": {_GPU: settings.gpus}} if settings.gpus else {}, settings.resources or {}),
+        "ports": [{"name": "worker", "containerPort": WORKER_PORT}],
+        "resources": overlay(
+            {"limits": {settings.gpu_resource: settings.gpus}} if settings.gpus else {}, settings.resources or {}
+        ),
         "volumeMounts": [{"name": "home", "mountPath": _HOME}, {"name": "shm", "mountPath": "/dev/shm"}],
     }
     additions: Manifest = {
@@ -35,8 +37,18 @@ def worker_deployment(resource: Resource, defaults: PodDefaults) -> Manifest:
         # vLLM's processes talk through shared memory, of which a container has only 64 MiB.
         "volumes": [{"name": "home", "emptyDir": {}}, {"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
+    if token := spec.hub_token_secret:
+        container["env"].append(secret_variable("HF_TOKEN", token.name, token.key))
+    if spec.cache_volume:
+        additions["volumes"][0] = {"name": "home", "persistentVolumeClaim": {"claimName": spec.cache_volume.claim_name}}
+        # A new volume belongs to root. Going through a cache of models on every start would take minutes.
+        additions["securityContext"] = {"fsGroup": _FILES_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+    if spec.model_volume:
+        claim = {"claimName": spec.model_volume.claim_name, "readOnly": True}
+        additions["volumes"].append({"name": "models", "persistentVolumeClaim": claim})
+        container["volumeMounts"].append({"name": "models", "mountPath": "/models", "readOnly": True})
     if settings.gpus:
-        additions["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
-    pod = overlay(base_pod(resource, "worker", defaults.etcd, image, arguments), additions)
+        additions["tolerations"] = [{"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+    pod = overlay(base_pod(resource, "worker", defaults, image, arguments), additions)
     # A new worker cannot start before an old one has freed its GPU, unless one happens to be spare.
-    return deployment(resource, "worker", pod, settings, replicas=spec.replicas, surge=not settings.gpus)
+    return deployment(resource, "worker", pod, settings, replicas=replicas, surge=not settings.gpus)

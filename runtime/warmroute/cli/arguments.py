@@ -64,6 +64,10 @@ def _add_etcd(command: _Parser, default: str) -> None:
 
 def _add_pod_settings(command: _Parser) -> None:
     _add_etcd(command, "http://warmroute-etcd.warmroute.svc:2379")
+    command.flag(
+        "--etcd-secret", help="a Secret, in each resource's namespace, with etcd's credentials", metavar="NAME"
+    )
+    command.choice("--network-policies", ("on", "off"), help="let only its frontends reach a worker", default="on")
     for part in ("frontend", "worker"):
         image = f"localhost/warmroute-{part}:{__version__}"
         command.flag(
@@ -95,10 +99,17 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     run.flag("--worker-port", help="the port that frontends connect to (default: a free one)", type=_port, metavar="N")
     run.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
     _add_etcd(run, "http://127.0.0.1:2379")
+    run.flag(
+        "--etcd-credentials",
+        help="a folder with any of ca.crt, tls.crt, tls.key, username, password",
+        type=Path,
+        metavar="FOLDER",
+    )
     run.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
 
     operator = command("operator", "Run the controller, in a cluster or with a kubeconfig.")
-    operator.flag("--namespace", help="watch only this namespace (default: all)", metavar="NS")
+    operator.flag("--namespace", help="watch only these, with commas between (default: all)", metavar="NS")
+    operator.flag("--lease", help="in a pod: act only while holding this Lease", metavar="NAMESPACE/NAME")
     _add_pod_settings(operator)
     operator.flag("--health-port", help="serve /healthz here, on every address", type=_port, metavar="N")
 

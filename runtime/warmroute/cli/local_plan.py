@@ -7,12 +7,18 @@ from warmroute.spec.models import PodSettings, Spec
 
 
 def cluster_only_fields(spec: Spec) -> list[str]:
-    found = []
+    cluster_only = {"autoscaling", "hub_token_secret", "api_key_secret", "cache_volume", "model_volume"}
+    found = list(spec.model_dump(by_alias=True, exclude_unset=True, include=cluster_only))
     for part, pod in (("worker", spec.worker), ("frontend", spec.frontend)):
         given = pod.model_dump(by_alias=True, exclude_unset=True, exclude={"env", "gpus"})
         found += [f"{part}.{name}" for name in given]
         found += [f"{part}.env[{variable.name}].valueFrom" for variable in pod.env if variable.value_from]
     return found
+
+
+def with_fixed_replicas(spec: Spec) -> Spec:
+    """One machine does not autoscale: it runs the least that can answer."""
+    return spec.model_copy(update={"replicas": max(1, spec.autoscaling.min_replicas)}) if spec.autoscaling else spec
 
 
 def plain_environment(pod: PodSettings) -> dict[str, str]:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from warmroute.cli.http import HttpServer, base_app
 from warmroute.discovery.registry import Registry
+from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.routes import add_routes
 from warmroute.protocol.registration import ModelRecord
@@ -37,6 +38,7 @@ class Node:
         fleet: Fleet | None,
         role: WorkerRole | None,
         registry: Registry | None,
+        api_keys: ApiKeys,
     ) -> None:
         self._fleet = fleet
         self._role = role
@@ -47,7 +49,7 @@ class Node:
         self._draining: asyncio.Timeout | None = None
         app = base_app(self._is_ready, metrics)
         if fleet:
-            add_routes(app, fleet)
+            add_routes(app, fleet, api_keys)
         self._http = HttpServer(app, http_listener)
 
     async def run(self, on_ready: Callable[[], None]) -> None:

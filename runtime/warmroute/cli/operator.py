@@ -5,13 +5,19 @@ import asyncio
 
 from warmroute.engines.machine import is_installed
 from warmroute.protocol.endpoints import parse_etcd_endpoints
-from warmroute.protocol.errors import SetupError
+from warmroute.protocol.errors import SetupError, first_of
 from warmroute_operator.manifests.pod import PodDefaults
 
 
 def pod_defaults(arguments: argparse.Namespace) -> PodDefaults:
     etcd = ",".join(map(str, parse_etcd_endpoints(arguments.etcd)))
-    return PodDefaults(etcd, arguments.frontend_image, arguments.worker_image)
+    return PodDefaults(
+        etcd,
+        arguments.frontend_image,
+        arguments.worker_image,
+        arguments.etcd_secret,
+        arguments.network_policies == "on",
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -20,4 +26,8 @@ def main(arguments: argparse.Namespace) -> None:
         raise SetupError("the operator needs kopf and kubernetes: run pip install '.[operator]' in a checkout")
     from warmroute_operator.handlers import run_operator
 
-    asyncio.run(run_operator(defaults, arguments.namespace, arguments.health_port))
+    namespaces = (arguments.namespace or "").replace(",", " ").split()
+    try:
+        asyncio.run(run_operator(defaults, namespaces, arguments.lease, arguments.health_port))
+    except* SetupError as errors:
+        raise first_of(errors) from None

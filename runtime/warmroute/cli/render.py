@@ -9,9 +9,13 @@ import yaml
 from warmroute.cli.operator import pod_defaults
 from warmroute.spec.files import read_resource
 from warmroute_operator.manifests.children import children
+from warmroute_operator.scaling import starting_replicas
 
 
 def main(arguments: argparse.Namespace) -> None:
-    manifests = children(read_resource(arguments.file), pod_defaults(arguments))
+    resource = read_resource(arguments.file)
+    manifests = children(
+        resource, pod_defaults(arguments), workers=starting_replicas(resource.spec, 0), is_degraded=False
+    )
     # Through JSON, because YAML would write a dict that two manifests share as an anchor and an alias.
     yaml.safe_dump_all(json.loads(json.dumps(manifests)), sys.stdout, sort_keys=False)

@@ -16,6 +16,7 @@ from warmroute.discovery.registry import Registry
 from warmroute.discovery.store import Store
 from warmroute.engines.catalog import load_engine, resolve_engine
 from warmroute.engines.engine import EngineDiedError, EngineSettings
+from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
@@ -23,7 +24,7 @@ from warmroute.frontend.timings import Timings
 from warmroute.protocol.endpoints import Endpoint, parse_etcd_endpoints
 from warmroute.protocol.errors import SetupError, first_of
 from warmroute.protocol.registration import ModelRecord, PoolName
-from warmroute.spec.commands import HTTP_PORT, POOL_KEY_VARIABLE
+from warmroute.spec.commands import API_KEYS_VARIABLE, HTTP_PORT, POOL_KEY_VARIABLE
 from warmroute.worker.metrics import WorkerMetrics
 from warmroute.worker.worker import Worker, new_worker_id
 
@@ -38,6 +39,10 @@ def main(arguments: argparse.Namespace) -> None:
     engine_name = None if is_frontend and pool else resolve_engine(arguments.output, arguments.model)
     # With no pool, nobody else has to know the key.
     key = os.fsencode(os.environ.get(POOL_KEY_VARIABLE, "")) if pool else os.urandom(32)
+    registry = (
+        Registry(parent.store if parent else _etcd_store(etcd, arguments.etcd_credentials), pool, key) if pool else None
+    )
+    api_keys = ApiKeys(os.environ.get(API_KEYS_VARIABLE) if is_frontend else None)
     name = arguments.name or (_default_name(engine_name, arguments.model) if engine_name else arguments.model)
 
     with ExitStack() as cleanup:
@@ -64,9 +69,8 @@ def main(arguments: argparse.Namespace) -> None:
             else:
                 say(_start_line(arguments, engine_name, role, http))
 
-        registry = Registry(parent.store if parent else _etcd_store(etcd), pool, key) if pool else None
         try:
-            uvloop.run(Node(http_listener, REGISTRY, fleet, role, registry).run(on_ready))
+            uvloop.run(Node(http_listener, REGISTRY, fleet, role, registry, api_keys).run(on_ready))
         except* EngineDiedError as errors:
             raise SetupError(f"{first_of(errors)}: see the log above, then start the worker again") from errors
 
@@ -109,11 +113,11 @@ def _worker_role(
     return WorkerRole(worker, listener, record)
 
 
-def _etcd_store(endpoints: list[Endpoint]) -> Store:
+def _etcd_store(endpoints: list[Endpoint], credentials: Path | None) -> Store:
     # gRPC is slow to import, and only etcd needs it.
     from warmroute.discovery.etcd import EtcdStore
 
-    return EtcdStore(endpoints)
+    return EtcdStore(endpoints, credentials)
 
 
 def _start_line(arguments: argparse.Namespace, engine_name: str | None, role: WorkerRole | None, http: Endpoint) -> str:

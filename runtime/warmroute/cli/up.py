@@ -17,7 +17,7 @@ from http.client import HTTPConnection
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.cli import child
-from warmroute.cli.local_plan import cluster_only_fields, plain_environment, worker_devices
+from warmroute.cli.local_plan import cluster_only_fields, plain_environment, with_fixed_replicas, worker_devices
 from warmroute.cli.sockets import listen, local_endpoint
 from warmroute.cli.supervisor import Program, keep_running
 from warmroute.cli.terminal import say
@@ -25,7 +25,13 @@ from warmroute.engines.catalog import prefetch_model, resolve_engine
 from warmroute.engines.machine import visible_gpus
 from warmroute.protocol.endpoints import Endpoint
 from warmroute.protocol.errors import SetupError, first_of
-from warmroute.spec.commands import POOL_KEY_VARIABLE, frontend_arguments, worker_arguments
+from warmroute.spec.commands import (
+    API_KEYS_VARIABLE,
+    POOL_KEY_VARIABLE,
+    engine_arguments,
+    frontend_arguments,
+    worker_arguments,
+)
 from warmroute.spec.files import read_resource
 from warmroute.spec.models import Spec
 
@@ -34,7 +40,7 @@ _PROGRESS_EVERY_S = 15
 
 
 def main(arguments: argparse.Namespace) -> None:
-    spec = read_resource(arguments.file).spec
+    spec = with_fixed_replicas(read_resource(arguments.file).spec)
     engine = resolve_engine(spec.engine, spec.model)
     if not spec.replicas:
         raise SetupError(f"{arguments.file} has replicas: 0, so nothing would ever answer: set it to 1 or more")
@@ -47,7 +53,7 @@ def main(arguments: argparse.Namespace) -> None:
             say(f"Ignoring what only a cluster has: {', '.join(ignored)}")
         # The hub client reads its token and its cache from the environment, and the workers' may name them.
         os.environ.update({k: v for k, v in plain_environment(spec.worker).items() if k.startswith("HF_")})
-        prefetch_model(engine, spec.model, spec.engine_args)
+        prefetch_model(engine, spec.model, engine_arguments(spec))
         say(f"Starting a frontend and {spec.replicas} {engine} worker{'s' if spec.replicas > 1 else ''}")
         try:
             asyncio.run(_supervise(programs, spec, local_endpoint(listener)))
@@ -57,7 +63,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log_level: str) -> list[Program]:
     # WARMROUTE_HTTP_PORT and its kind were meant for `up`. The workers would fight over that port.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMROUTE_") or k == API_KEYS_VARIABLE}
     ours = {child.FOLDER_VARIABLE: folder, POOL_KEY_VARIABLE: secrets.token_hex(32), "WARMROUTE_LOG_LEVEL": log_level}
     frontend_environment = inherited | ours | plain_environment(spec.frontend)
     programs = [Program("frontend", frontend_arguments(spec, _POOL), frontend_environment, listener)]
@@ -106,7 +112,8 @@ async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": spec.client_model_name, "messages": messages, "max_tokens": 64})
     words = ["curl", f"{endpoint}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-    print(shlex.join(words), flush=True)
+    needs_key = API_KEYS_VARIABLE in os.environ | plain_environment(spec.frontend)
+    print(shlex.join(words) + (' -H "Authorization: Bearer $API_KEY"' if needs_key else ""), flush=True)
 
 
 def _connected_workers(endpoint: Endpoint) -> float:

@@ -5,14 +5,18 @@ import itertools
 import logging
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import aetcd
+import grpc
 
+from warmroute.discovery.etcd_credentials import EtcdCredentials, read_credentials
 from warmroute.discovery.store import LEASE_TTL_S
 from warmroute.protocol.endpoints import Endpoint
-from warmroute.protocol.errors import first_line
+from warmroute.protocol.errors import SetupError, first_line
 
 _log = logging.getLogger(__name__)
 _CALL_TIMEOUT_S = 3
@@ -27,16 +31,22 @@ _CHANNEL_OPTIONS = {
     # A proxy that is set for the model hub is not the way to etcd.
     "grpc.enable_http_proxy": 0,
 }
-_ERRORS = (aetcd.exceptions.ClientError, aetcd.rpc.AioRpcError, TimeoutError)
+_UNREACHABLE = (aetcd.exceptions.ConnectionFailedError, aetcd.exceptions.ConnectionTimeoutError)
+_ERRORS = (aetcd.exceptions.ClientError, aetcd.rpc.AioRpcError, TimeoutError, SetupError)
 
 
 class EtcdStore:
-    def __init__(self, endpoints: Sequence[Endpoint], *, lease_ttl_s: int = LEASE_TTL_S) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], credentials: Path | None = None, *, lease_ttl_s: int = LEASE_TTL_S
+    ) -> None:
+        # To fail at the start. Each connection reads them again, and so picks up renewed ones.
+        read_credentials(credentials)
+        self._credentials = credentials
         self._endpoints = endpoints
         self._lease_ttl_s = lease_ttl_s
 
     async def hold(self, entries: Mapping[str, bytes], on_stored: Callable[[], None]) -> None:
-        attempts = _Attempts(self._endpoints)
+        attempts = _Attempts(self._endpoints, self._credentials)
         while True:
             try:
                 async with attempts.next_client() as client:
@@ -61,7 +71,7 @@ class EtcdStore:
             await asyncio.sleep(self._lease_ttl_s / 4)
 
     async def watch(self, prefix: str) -> AsyncIterator[Mapping[str, bytes]]:
-        attempts = _Attempts(self._endpoints)
+        attempts = _Attempts(self._endpoints, self._credentials)
         while True:
             try:
                 async with attempts.next_client() as client:
@@ -82,17 +92,36 @@ class EtcdStore:
                 await attempts.failed(error)
 
 
+@asynccontextmanager
+async def _connect(endpoint: Endpoint, credentials: EtcdCredentials) -> AsyncIterator[Any]:
+    client = aetcd.Client(
+        endpoint.url_host, endpoint.port, credentials.username, credentials.password, _CALL_TIMEOUT_S, _CHANNEL_OPTIONS
+    )
+    if endpoint.scheme == "https":
+        tls = grpc.ssl_channel_credentials(credentials.ca, credentials.private_key, credentials.certificate)
+        open_channel = partial(aetcd.rpc.secure_channel, credentials=tls)
+    else:
+        open_channel = grpc.aio.insecure_channel
+    # aetcd has no TLS option. `connect` calls this before its first await, so no other client can get in between.
+    aetcd.rpc.insecure_channel = open_channel
+    try:
+        await client.connect()
+        yield client
+    finally:
+        await client.close()
+
+
 class _Attempts:
     """Jittered back-off over the endpoints, with one log line for each outage and one for its end."""
 
-    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], credentials: Path | None) -> None:
+        self._credentials = credentials
         self._names = ", ".join(map(str, endpoints))
         self._rotation = itertools.cycle(endpoints)
         self._failures = 0
 
     def next_client(self) -> Any:
-        endpoint = next(self._rotation)
-        return aetcd.Client(endpoint.url_host, endpoint.port, timeout=_CALL_TIMEOUT_S, options=_CHANNEL_OPTIONS)
+        return _connect(next(self._rotation), read_credentials(self._credentials))
 
     def succeeded(self) -> None:
         if self._failures:
@@ -103,6 +132,9 @@ class _Attempts:
         if not self._failures:
             # gRPC puts the cause last, after an account of its own.
             cause = first_line(error).rpartition(": ")[2]
-            _log.warning("cannot reach etcd at %s (%s): start it or correct --etcd; retrying", self._names, cause)
+            remedy = "start it or correct --etcd"
+            if self._credentials or not isinstance(error, _UNREACHABLE):
+                remedy = "check --etcd and --etcd-credentials"
+            _log.warning("cannot reach etcd at %s (%s): %s; retrying", self._names, cause, remedy)
         self._failures += 1
         await asyncio.sleep(random.uniform(0.5, 1) * min(_MAX_RETRY_DELAY_S, 0.25 * self._failures))

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -135,6 +136,9 @@ def _chosen(sampling: Sampling) -> dict[str, Any]:
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            # Names only: a value can be a key, and this line ends up in the resource's status.
+            message = " ".join(["unrecognized arguments:", *re.findall(r"(?<= )--[\w-]+", message)])
         raise SetupError(f"vLLM cannot use its flags ({message}): see `vllm serve --help=all`")
 
 

@@ -41,8 +41,8 @@ class Exchange:
         self._streams: list[Stream] = []
         self._news = asyncio.Event()
 
-    def check_room(self) -> None:
-        self._model.check_room(self._body.choices, self._body_bytes)
+    def admit(self) -> None:
+        self._model.admit(self._body.choices, self._body_bytes)
 
     async def start(self) -> str:
         """Returns a worker's id at the first output. Calling it again starts the request over."""
@@ -69,7 +69,9 @@ class Exchange:
                 for index, stream in enumerate(self._streams)
                 if stream.has_news
             ]
-            unfinished -= sum(piece.finish_reason is not None for piece in pieces)
+            finished = sum(piece.finish_reason is not None for piece in pieces)
+            unfinished -= finished
+            self._model.completed += finished
             error = self._error()
             if pieces:
                 yield pieces

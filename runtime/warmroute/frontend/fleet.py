@@ -30,6 +30,7 @@ class _Contact:
     model: ServedModel
     worker: WorkerState
     channel: Channel
+    host: str
     heard_at: float
 
 
@@ -62,6 +63,9 @@ class Fleet:
                 raise RequestError(f"model is missing: {served}", param="model")
             raise RequestError(f"there is no model {name[:200]!r}: {served}", fault=Fault.UNKNOWN_MODEL, param="model")
         return self.models[name]
+
+    def host_of(self, worker: WorkerState) -> str:
+        return self._contacts[worker.id].host
 
     async def run(self, listings: AsyncIterator[Sequence[ModelRecord]]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -123,12 +127,14 @@ class Fleet:
                     dispatcher = Dispatcher(model.name, pick, self.limits, self._timings)
                     model.revisions[record.card_digest] = Revision(encoder, dispatcher)
             del welcome
-            await self._listen(model, model.revisions[record.card_digest].dispatcher, worker, channel)
+            contact = _Contact(model, worker, channel, record.host, time.monotonic())
+            await self._listen(contact, model.revisions[record.card_digest].dispatcher)
         finally:
             channel.abort()
 
-    async def _listen(self, model: ServedModel, dispatcher: Dispatcher, worker: WorkerState, channel: Channel) -> None:
-        contact = self._contacts[worker.id] = _Contact(model, worker, channel, time.monotonic())
+    async def _listen(self, contact: _Contact, dispatcher: Dispatcher) -> None:
+        model, worker, channel = contact.model, contact.worker, contact.channel
+        self._contacts[worker.id] = contact
         dispatcher.attach(worker, channel)
         model.workers_changed()
         _log.info("worker %s joined %s", worker.id, model.name)

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 _STATUS_AND_TYPE = {
     Fault.BAD_REQUEST: (400, "invalid_request_error"),
+    Fault.UNAUTHENTICATED: (401, "invalid_request_error"),
     Fault.UNKNOWN_MODEL: (404, "invalid_request_error"),
     Fault.TOO_LARGE: (413, "invalid_request_error"),
     Fault.QUEUE_FULL: (429, "rate_limit_error"),

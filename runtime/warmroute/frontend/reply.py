@@ -15,16 +15,16 @@ from warmroute.frontend.formats import Format, Json, error_json, error_status
 from warmroute.protocol.errors import Fault, RequestError
 
 _WORKER_HEADER = "x-warmroute-worker"
+_ERROR_HEADERS = {Fault.QUEUE_FULL: {"retry-after": "1"}, Fault.UNAUTHENTICATED: {"www-authenticate": "Bearer"}}
 _encode = msgspec.json.Encoder().encode
 
 
-def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_encode(content), status, headers, media_type="application/json")
 
 
 def error_response(error: RequestError) -> Response:
-    headers = {"retry-after": "1"} if error.fault is Fault.QUEUE_FULL else None
-    return json_response(error_json(error), error_status(error), headers)
+    return json_response(error_json(error), error_status(error), _ERROR_HEADERS.get(error.fault))
 
 
 class Reply(Response):
@@ -47,7 +47,7 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._exchange.check_room()
+            self._exchange.admit()
             while True:
                 # Nothing has been sent when this is raised, so the request can be rendered again for the new revision.
                 with suppress(SupersededError):

@@ -4,17 +4,21 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.bodies import Body, ChatBody, CompletionBody
+from warmroute.frontend.demand import demand_report
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.formats import ChatFormat, CompletionFormat, Format, error_json
 from warmroute.frontend.offload import sized_call
 from warmroute.frontend.reply import Reply, error_response, json_response
+from warmroute.protocol.demand import DEMAND_PATH
 from warmroute.protocol.errors import Fault, RequestError
 
 
-def add_routes(app: FastAPI, fleet: Fleet) -> None:
+def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys) -> None:
     async def complete(request: Request, body_type: type[Body], format_type: type[Format]) -> Response:
+        api_keys.check(request.headers.get("authorization", ""))
         raw = await _read_body(request, fleet.limits.body_bytes)
         body = await sized_call(len(raw), lambda: body_type.parse(raw))
         model = fleet.find_model(body.model)
@@ -29,7 +33,8 @@ def add_routes(app: FastAPI, fleet: Fleet) -> None:
         return await complete(request, CompletionBody, CompletionFormat)
 
     @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
+        api_keys.check(request.headers.get("authorization", ""))
         cards = [
             {
                 "id": model.name,
@@ -41,6 +46,10 @@ def add_routes(app: FastAPI, fleet: Fleet) -> None:
             for model in fleet.models.values()
         ]
         return json_response({"object": "list", "data": cards})
+
+    @app.get(DEMAND_PATH)
+    async def demand() -> Response:
+        return json_response(demand_report(fleet))
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:

@@ -29,6 +29,9 @@ class ServedModel:
         self.untokenized = 0
         # The bodies of the requests that have no output yet.
         self.waiting_bytes = 0
+        # Choices since the start, for the autoscaler.
+        self.arrived = 0
+        self.completed = 0
         self._limits = limits
         self._has_workers = asyncio.Event()
 
@@ -40,10 +43,11 @@ class ServedModel:
     def queue_depth(self) -> int:
         return self.untokenized + sum(len(revision.dispatcher.router.queue) for revision in self.revisions.values())
 
-    def check_room(self, choices: int, body_bytes: int) -> None:
+    def admit(self, choices: int, body_bytes: int) -> None:
         limits, depth = self._limits, self.queue_depth()
         if choices > limits.choices:
             raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
+        self.arrived += choices
         if depth + choices > limits.queue_depth or self.waiting_bytes + body_bytes > limits.queue_bytes:
             raise RequestError(f"the queue is full, with {depth} waiting: try again shortly", fault=Fault.QUEUE_FULL)
 

@@ -12,13 +12,14 @@ _ETCD_PORT = 2379
 class Endpoint:
     host: str
     port: int
+    scheme: str = "http"
 
     @property
     def url_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def __str__(self) -> str:
-        return f"http://{self.url_host}:{self.port}"
+        return f"{self.scheme}://{self.url_host}:{self.port}"
 
 
 def parse_etcd_endpoints(urls: str) -> list[Endpoint]:
@@ -26,12 +27,12 @@ def parse_etcd_endpoints(urls: str) -> list[Endpoint]:
 
 
 def _parse(url: str) -> Endpoint:
-    if "@" in url or url.startswith("https:"):
-        raise SetupError("--etcd supports neither TLS nor credentials: give an endpoint of the form http://HOST:PORT")
+    if "@" in url:
+        raise SetupError("--etcd has a password in it, which others could read: use --etcd-credentials")
     try:
         parts = urlsplit(url if "//" in url else f"http://{url}")
-        if parts.scheme == "http" and parts.hostname and parts.path in ("", "/"):
-            return Endpoint(parts.hostname, parts.port or _ETCD_PORT)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/"):
+            return Endpoint(parts.hostname, parts.port or _ETCD_PORT, parts.scheme)
     except ValueError:
         pass
     raise SetupError(

@@ -11,6 +11,7 @@ class Fault(StrEnum):
     """The closed set of reasons for which a request fails. The values are the `code` that clients see."""
 
     BAD_REQUEST = "invalid_request"
+    UNAUTHENTICATED = "invalid_api_key"
     UNKNOWN_MODEL = "model_not_found"
     TOO_LARGE = "request_too_large"
     QUEUE_FULL = "queue_full"

@@ -8,12 +8,17 @@ from warmroute.spec.models import Spec
 HTTP_PORT = 8080
 # Signs a pool's registrations and authenticates its connections. Never a flag, which any user could read.
 POOL_KEY_VARIABLE = "WARMROUTE_POOL_KEY"
+API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 # How long a process that got SIGTERM goes on with its streams.
 DRAIN_TIMEOUT_S = 100
 
 
 def frontend_arguments(spec: Spec, pool: str) -> list[str]:
     return ["run", "in=http", f"out=dyn://{pool}", f"--name={spec.client_model_name}", f"--router={spec.router.policy}"]
+
+
+def engine_arguments(spec: Spec) -> list[str]:
+    return [*([f"--revision={spec.revision}"] if spec.revision else []), *spec.engine_args]
 
 
 def worker_arguments(spec: Spec, pool: str, *, engine: str, gpus: int) -> list[str]:
@@ -27,5 +32,5 @@ def worker_arguments(spec: Spec, pool: str, *, engine: str, gpus: int) -> list[s
         f"--name={spec.client_model_name}",
         "--",
         *parallelism,
-        *spec.engine_args,
+        *engine_arguments(spec),
     ]

@@ -67,8 +67,8 @@ def _schema(model: type[BaseModel], description: str, *, with_defaults: bool) ->
             node = definitions[node["$ref"].rpartition("/")[2]] | node
         if "anyOf" in node:
             (only,) = (choice for choice in node["anyOf"] if choice != {"type": "null"})
-            node = only | node
-        result = {key: node[key] for key in node if key not in ("$ref", "anyOf", "title", "additionalProperties")}
+            return convert(only | {key: node[key] for key in node if key != "anyOf"})
+        result = {key: node[key] for key in node if key not in ("$ref", "title", "additionalProperties")}
         if not with_defaults or not isinstance(node.get("default"), int | str):
             result.pop("default", None)
         if "properties" in node:

@@ -22,7 +22,9 @@ class Resource:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps dates as text, as kubectl does, and refuses a repeated key, of which one value would be lost."""
+    """Reads scalars as kubectl does, and refuses a repeated key, of which one value would be lost."""
+
+    bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -33,8 +35,14 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if value in ("y", "Y", "n", "N"):
+            return "tag:yaml.org,2002:bool"
+        # Dates, and base-60 numbers such as 1:30, are text.
+        return self.DEFAULT_SCALAR_TAG if tag.endswith(("timestamp", "value")) or ":" in value else tag
 
 
 def read_resource(path: Path) -> Resource:

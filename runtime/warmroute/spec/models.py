@@ -1,9 +1,19 @@
 """The fields of an LLMDeployment. Their docstrings become the CRD's descriptions, which `kubectl explain` shows."""
 
 import json
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 GROUP = "warmroute.dev"
@@ -15,7 +25,6 @@ PLURAL = "llmdeployments"
 # The name is also a Service's, and with "-frontend" it has to fit the 63 characters of a label.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,52}[a-z0-9])?$"
 NAME_RULE = "must be at most 54 lower-case letters, digits and '-', start with a letter and not end with '-'"
-_ENGINE_PATTERN = "^(auto|vllm|transformers|sim|pytok:.+)$"
 # A spec must name a model. With the sim engine, this one is a built-in tokenizer that needs no download.
 BUILT_IN_MODEL = "sim"
 
@@ -27,18 +36,63 @@ def _as_text(value: object) -> object:
     return json.dumps(value, default=str) if isinstance(value, int | float | dict | list) else value
 
 
+def _as_whole_number(value: object) -> object:
+    """The API server takes 2.0 for 2."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value if item is not None] if isinstance(value, list) else value
+
+
+def _matching(pattern: str, remedy: str) -> Any:
+    """One rule for both `warmroute` and the API server, which gets it as CEL so that it can give the remedy too."""
+
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(remedy)
+        return value
+
+    rule = {"rule": f"self.matches('^({pattern})$')", "message": remedy}
+    schema = {"type": "string", "maxLength": _MAX_NAME_CHARS, "x-kubernetes-validations": [rule]}
+    return GetPydanticSchema(
+        lambda source, handler: handler(Annotated[source, Field(max_length=_MAX_NAME_CHARS), AfterValidator(check)]),
+        lambda *_: dict(schema),
+    )
+
+
+_MAX_NAME_CHARS = 1024
+_MIN_OVER_MAX = "minReplicas is over maxReplicas: lower the one or raise the other"
 _UNCHECKED = {"x-kubernetes-preserve-unknown-fields": True}
 _Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema(_UNCHECKED)]
-_Name = Annotated[str, Field(min_length=1, max_length=1024)]
-_Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+_Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_CHARS)]
+_ObjectName = Annotated[
+    str,
+    _matching("[a-z0-9]([-.a-z0-9]*[a-z0-9])?", "give the object's name, in lower-case letters, digits, '-' and '.'"),
+]
+_Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_as_whole_number)]
+_Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_as_whole_number)]
 # Kubernetes' own types, which the API server checks when the operator applies the children.
-_Passthrough = Annotated[dict[str, Any], WithJsonSchema({"type": "object", **_UNCHECKED})]
+_Passthrough = Annotated[
+    dict[str, Any], BeforeValidator(_without_nulls), WithJsonSchema({"type": "object", **_UNCHECKED})
+]
 
 
 class _Model(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        """As on the API server. A key with nothing after it is null."""
+        if not isinstance(fields, dict):
+            return fields
+        known = {to_camel(name) for name in cls.model_fields}
+        return {name: value for name, value in fields.items() if value is not None or name not in known}
 
 
 class EnvVar(_Model):
@@ -64,6 +118,10 @@ class PodSettings(_Model):
 class WorkerSpec(PodSettings):
     gpus: _Count = 1
     """GPUs for each worker. 0 runs on the CPU; more than 1 sets tensor parallelism."""
+    gpu_resource: Annotated[
+        str, _matching("[-.a-z0-9]+/[-._A-Za-z0-9]+", "give a resource's full name, such as amd.com/gpu")
+    ] = "nvidia.com/gpu"
+    """The resource that a GPU is requested as, such as amd.com/gpu or a MIG profile."""
 
 
 class FrontendSpec(PodSettings):
@@ -78,17 +136,71 @@ class RouterSpec(_Model):
     """How a worker is chosen. kv weighs the cached prefix against load."""
 
 
+class Autoscaling(_Model):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "x-kubernetes-validations": [{"rule": "self.minReplicas <= self.maxReplicas", "message": _MIN_OVER_MAX}]
+        }
+    )
+
+    min_replicas: _Count = 1
+    """The fewest workers. With 0, an idle model has none, and the first request waits for one."""
+    max_replicas: _Positive
+    """The most workers."""
+    target_queue_depth: _Positive = 4
+    """How many requests may wait, for each worker, before more workers are started."""
+    scale_down_delay_seconds: _Count = 300
+    """How long fewer workers must have been enough before any is removed."""
+    scale_to_zero_delay_seconds: _Count = 900
+    """How long the model must have had no request before its last worker is removed."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(_MIN_OVER_MAX)
+        return self
+
+    def clamp(self, replicas: int) -> int:
+        return min(max(replicas, self.min_replicas), self.max_replicas)
+
+
+class SecretKey(_Model):
+    name: _ObjectName
+    """A Secret in the resource's namespace."""
+    key: _Name = "token"
+    """The key in it."""
+
+
+class Volume(_Model):
+    claim_name: _ObjectName
+    """A PersistentVolumeClaim in the resource's namespace."""
+
+
 class Spec(_Model):
     model: _Name
     """A Hugging Face model id, or a folder. With the sim engine, sim is a built-in model."""
+    revision: _Name | None = None
+    """The model's branch, tag or commit on the hub."""
     served_model_name: _Name | None = None
     """The name that clients use. By default the model."""
-    engine: Annotated[str, Field(pattern=_ENGINE_PATTERN)] = "auto"
+    engine: Annotated[
+        str, _matching("auto|vllm|transformers|sim|pytok:.+", "use auto, vllm, transformers, sim or pytok:FILE")
+    ] = "auto"
     """auto, vllm, transformers, sim or pytok:FILE. In a cluster auto is vllm."""
-    engine_args: list[_Text] = []
+    engine_args: Annotated[list[_Text], BeforeValidator(_without_nulls)] = []
     """Flags for the engine, as for vllm serve."""
     replicas: _Count = 1
-    """How many workers to run. kubectl scale sets this."""
+    """How many workers to run. kubectl scale, an HPA or KEDA can set this. Ignored under autoscaling."""
+    autoscaling: Autoscaling | None = None
+    """Lets the operator set the number of workers from the queue."""
+    hub_token_secret: SecretKey | None = None
+    """The Hugging Face token, for a gated or private model."""
+    api_key_secret: SecretKey | None = None
+    """The keys that clients must send, one a line. Without this, the API is open."""
+    cache_volume: Volume | None = None
+    """Where workers keep what they download and compile. Workers on several nodes need ReadWriteMany."""
+    model_volume: Volume | None = None
+    """Mounted read-only at /models in the workers, so that model can name a folder in it."""
     worker: WorkerSpec = WorkerSpec()
     """The worker pods."""
     frontend: FrontendSpec = FrontendSpec()

@@ -4,10 +4,10 @@ import difflib
 import re
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic.alias_generators import to_camel
+from pydantic import ValidationError
 
-from warmroute.spec.models import EnvVar, FrontendSpec, RouterSpec, Spec, WorkerSpec
+from warmroute.spec.crd import custom_resource_definition
+from warmroute.spec.models import Spec
 
 
 class SpecError(Exception):
@@ -15,19 +15,19 @@ class SpecError(Exception):
 
 
 def parse_spec(fields: object) -> Spec:
+    _check_text(fields)
     try:
-        return Spec.model_validate(_cleaned(fields))
+        return Spec.model_validate(fields)
     except ValidationError as error:
         raise SpecError("; ".join(_explain(problem) for problem in error.errors())) from None
 
 
-def _cleaned(value: object) -> object:
-    """The API server drops a field that is null, as a key with nothing after it is."""
+def _check_text(value: object) -> None:
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
         raise SpecError(f"spec has {value!r}, which no process can be given: remove the NUL or the broken character")
-    if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items() if item is not None}
-    return [_cleaned(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_text(item)
 
 
 def _explain(problem: Any) -> str:
@@ -38,25 +38,19 @@ def _explain(problem: Any) -> str:
         case "extra_forbidden":
             return f"{path} is not a field: {_suggest(problem['loc'])}"
         case "string_pattern_mismatch":
-            remedy = (
-                "use auto, vllm, transformers, sim or pytok:FILE"
-                if path == "spec.engine"
-                else "give a name without '='"
-            )
-            return f"{path} is {problem['input']!r}: {remedy}"
+            return f"{path} is {problem['input']!r}: give a name without '='"
+        case "value_error":
+            value = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
+            return f"{path}{value}: {problem['ctx']['error']}"
         case "model_type":
             return f"{path} is {problem['input']!r}: it should be a mapping of fields"
     return f"{path} is {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}"
 
 
 def _suggest(location: tuple[str | int, ...]) -> str:
-    owners: dict[object, type[BaseModel]] = {
-        "worker": WorkerSpec,
-        "frontend": FrontendSpec,
-        "router": RouterSpec,
-        "env": EnvVar,
-    }
-    owner = next((owners[part] for part in reversed(location[:-1]) if part in owners), Spec)
-    names = [to_camel(name) for name in owner.model_fields]
+    schema = custom_resource_definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    for part in location[:-1]:
+        schema = schema["items"] if isinstance(part, int) else schema["properties"][part]
+    names = list(schema["properties"])
     close = difflib.get_close_matches(str(location[-1]), names, n=1)
     return f"did you mean {close[0]}?" if close else f"the fields here are {', '.join(names)}"

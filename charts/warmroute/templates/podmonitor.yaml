@@ -1,0 +1,15 @@
+{{- if .Values.podMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "warmroute.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ toJson .Values.podMonitor.labels }}
+spec:
+  namespaceSelector: {{ empty .Values.watchNamespaces | ternary (dict "any" true) (dict "matchNames" .Values.watchNamespaces) | toJson }}
+  selector:
+    matchExpressions: [{key: warmroute.dev/deployment, operator: Exists}]
+  podTargetLabels: [warmroute.dev/deployment, app.kubernetes.io/component]
+  podMetricsEndpoints:
+    - port: http
+{{- end }}

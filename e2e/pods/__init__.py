@@ -1,0 +1,34 @@
+"""Built images, `helm install`, and real pods."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+
+from e2e.harness.api import stream_chat, user
+
+SYSTEM = "warmroute-test"
+SIM = {"model": "sim", "engine": "sim", "worker": {"gpus": 0}}
+
+
+def ask(url, tokens):
+    return stream_chat(url, "sim", [user("hello")], max_tokens=tokens)[0]
+
+
+@contextmanager
+def steady_load(url, *, clients=1, tokens=200):
+    """Asks over and over until the block ends, and fails unless every answer was whole and the same."""
+    answers, done = set(), Event()
+
+    def keep_asking():
+        while not done.is_set():
+            answers.add(ask(url, tokens))
+
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield
+        finally:
+            done.set()
+        for future in futures:
+            future.result()
+    assert [len(answer.split()) for answer in answers] == [tokens]

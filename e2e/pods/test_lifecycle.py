@@ -1,0 +1,134 @@
+"""Rollouts, drains, slow loads and failures, with simulated workers on advertised GPUs."""
+
+import json
+import time
+
+import httpx
+import pytest
+
+from e2e.harness.api import samples, total
+from e2e.harness.host import wait_until
+from e2e.harness.kubectl import llm_deployment
+from e2e.pods import SIM, steady_load
+from warmroute.engines.sim.model import built_in_card
+
+pytestmark = pytest.mark.heavy
+
+WORKERS = "app.kubernetes.io/component=worker"
+SLOW_ENGINE = """
+import time
+time.sleep(80)  # Longer than the liveness probe's patience.
+async def generate(request):
+    yield {"token_ids": list(b"warm")}
+"""
+
+
+def workers_of(url):
+    return set(samples(url, "warmroute_kv_hit_rate"))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_new_image_rolls_out_with_no_spare_gpu_and_fails_no_request(own_cluster, namespace, serve, workers):
+    cluster = own_cluster
+    cluster.control("gpu", str(workers))
+    url = serve("sim", **SIM | {"replicas": workers, "worker": {"gpus": 1}})
+    old = workers_of(url)
+    image = cluster.get("-n", namespace, "deployment/sim-worker")["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    with steady_load(url, clients=3):
+        cluster.patch(namespace, "sim", worker={"image": image.replace("frontend", "worker")})
+        wait_until(lambda: len(workers_of(url) - old) == workers, "the new workers", 120)
+        cluster.kubectl("wait", "-n", namespace, "--for=condition=Progressing=False", "llmd/sim", "--timeout=2m")
+
+
+def test_three_workers_go_to_one_and_every_long_stream_completes(cluster, namespace, serve):
+    url = serve("sim", **SIM, replicas=3, engineArgs=["--max-num-seqs=2", "--step-ms=50"])
+
+    with steady_load(url, clients=6, tokens=160):
+        wait_until(lambda: total(url, "warmroute_requests_in_flight") == 6, "two streams on each worker")
+        cluster.kubectl("scale", "-n", namespace, "llmd/sim", "--replicas=1")
+        wait_until(lambda: total(url, "warmroute_workers") == 1, "the drain to begin")
+
+    assert total(url, "warmroute_stream_moves_total") == 0
+
+
+def test_the_budget_spaces_evictions_out_but_does_not_block_a_drain_for_good(own_cluster, namespace, serve):
+    cluster = own_cluster
+    serve("sim", **SIM, replicas=2)
+    cluster.kubectl("wait", "-n", namespace, "pdb/sim-worker", "--for=jsonpath={.status.disruptionsAllowed}=1")
+    (node,) = cluster.names("nodes")
+    pods = f"--pod-selector=warmroute.dev/deployment=sim,{WORKERS}"
+
+    try:
+        # There is no other node, so the first replacement stays pending.
+        drained = cluster.kubectl("drain", node, pods, "--delete-emptydir-data", "--timeout=90s", check=False)
+    finally:
+        cluster.kubectl("uncordon", node)
+
+    assert drained.returncode == 0, drained.stderr
+    assert "would violate the pod's disruption budget" in drained.stderr
+
+
+def test_a_slow_load_is_not_killed_and_meanwhile_an_idle_operator_writes_nothing(
+    own_cluster, namespace, serve, connect
+):
+    cluster = own_cluster
+    serve("idle", **SIM, autoscaling={"minReplicas": 0, "maxReplicas": 2})
+    files = {"engine.py": SLOW_ENGINE, "tokenizer.json": built_in_card(100).tokenizer_json}
+    cluster.apply(namespace, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "engine"}, "data": files})
+    pod = {
+        "volumes": [{"name": "engine", "configMap": {"name": "engine"}}],
+        "containers": [{"name": "worker", "volumeMounts": [{"name": "engine", "mountPath": "/engine"}]}],
+    }
+    worker = {"gpus": 2, "podTemplate": {"spec": pod}}
+    cluster.apply(namespace, llm_deployment("slow", model="/engine", engine="pytok:/engine/engine.py", worker=worker))
+    cluster.kubectl("wait", "-n", namespace, "--for=jsonpath={.status.readyFrontends}=1", "llmd/slow", "--timeout=60s")
+    time.sleep(3)
+
+    writes = cluster.operator_writes()
+    time.sleep(60)
+
+    assert writes
+    assert cluster.operator_writes()[len(writes) :] == []
+    assert [cluster.condition(namespace, "slow", kind)["status"] for kind in ("Ready", "Degraded")] == ["False"] * 2
+    answer = httpx.post(f"{connect('slow', 1)}/v1/completions", json={"prompt": "?"}).json()
+    assert answer["choices"][0]["text"] == "warm"
+    (loaded,) = cluster.get("-n", namespace, "pods", "-l", WORKERS)["items"]
+    assert loaded["status"]["containerStatuses"][0]["restartCount"] == 0
+    shm = cluster.kubectl("exec", "-n", namespace, loaded["metadata"]["name"], "--", "df", "-m", "/dev/shm").split()
+    assert (shm[-6], int(shm[-5]) > 64) == ("tmpfs", True)
+    assert total(connect("idle", 0), "warmroute_workers") == 0
+
+
+def test_api_keys_come_from_a_secret_and_show_nowhere(cluster, namespace, serve):
+    cluster.kubectl("create", "secret", "generic", "keys", "-n", namespace, "--from-literal=token=hunter1\nhunter2")
+    url = serve("sim", **SIM, replicas=1, apiKeySecret={"name": "keys"}, hubTokenSecret={"name": "keys"})
+
+    def status(key):
+        headers = {"authorization": f"Bearer {key}"}
+        return httpx.post(f"{url}/v1/completions", json={"prompt": "?"}, headers=headers).status_code
+
+    assert [status(key) for key in ("hunter1", "hunter2", "hunter3")] == [200, 200, 401]
+    logs = cluster.kubectl("logs", "-n", namespace, "-l", "warmroute.dev/deployment")
+    assert "hunter" not in logs + json.dumps(cluster.get("-n", namespace, "llmd,deployments,pods,events"))
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason", "words"),
+    [
+        ({"model": "/models/absent"}, "ModelUnavailable", "the model folder /models/absent does not exist"),
+        ({"engineArgs": ["--block-size=none"]}, "Crashed", "'none' is not a whole number"),
+        ({"worker": {"gpus": 999}}, "Unschedulable", "Insufficient nvidia.com/gpu"),
+        ({"worker": {"gpus": 0, "image": "localhost/absent:1"}}, "ImagePull", "localhost/absent:1"),
+        ({"worker": {"gpus": 0, "resources": {"limits": {"memory": "32Mi"}}}}, "OutOfMemory", "raise its memory limit"),
+        ({"hubTokenSecret": {"name": "absent"}}, "CannotStart", 'secret "absent" not found'),
+    ],
+)
+def test_the_status_names_why_workers_do_not_start(cluster, namespace, spec, reason, words):
+    cluster.apply(namespace, llm_deployment("broken", **SIM | spec))
+
+    wait_until(lambda: cluster.condition(namespace, "broken", "Degraded").get("reason") == reason, reason, 90)
+
+    ready = cluster.condition(namespace, "broken", "Ready")
+    assert ready["status"] == "False"
+    assert words in ready["message"]

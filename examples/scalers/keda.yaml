@@ -1,0 +1,17 @@
+# Scales the LLMDeployment "chat", which must have neither autoscaling nor replicas in its file.
+# Needs KEDA, and a Prometheus that scrapes the chart's PodMonitor.
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: chat
+spec:
+  scaleTargetRef: {apiVersion: warmroute.dev/v1alpha1, kind: LLMDeployment, name: chat}
+  minReplicaCount: 0
+  maxReplicaCount: 8
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        threshold: "64"
+        query: |
+          sum(warmroute_queue_depth{pod=~"chat-frontend-.*"} + warmroute_requests_in_flight{pod=~"chat-frontend-.*"})

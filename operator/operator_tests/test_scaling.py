@@ -1,0 +1,115 @@
+"""The scaling policy, on made-up reports and against a fleet in virtual time."""
+
+import pytest
+
+from benchmarks.virtual_fleet import Request, VirtualFleet, built_in
+from warmroute.engines.sim.scheduler import StepTime
+from warmroute.protocol.demand import FrontendDemand, WorkerDemand
+from warmroute.spec.models import Autoscaling
+from warmroute_operator.scaling import Scaler, deletion_cost
+
+
+def settings(**fields):
+    return Autoscaling.model_validate({"minReplicas": 0, "maxReplicas": 50, **fields})
+
+
+def report(workers=0, *, queued=0, running=0, waiting=0, fullness=0.0):
+    return FrontendDemand(
+        queued, 0, 0, [WorkerDemand(str(n), "", running, waiting, fullness, 0) for n in range(workers)]
+    )
+
+
+def after(seconds, scaler, *reports, start=0):
+    for second in range(start + 1, start + seconds + 1):
+        scaler.decide(second, dict(enumerate(reports)))
+    return scaler.replicas
+
+
+def steady_load(workers, seconds):
+    """A worker has 4 slots, and a request holds one for a second: a step of waiting and four of running."""
+    return [Request(n / (4 * workers), 1, 4) for n in range(int(4 * workers * seconds))]
+
+
+def fleet(policy, workers, start_s):
+    return VirtualFleet(policy, workers=workers, start_s=start_s, max_running=4, step_time=StepTime(0.2, 0, 0))
+
+
+def test_the_first_request_wakes_a_worker_at_once_and_the_decision_has_its_numbers():
+    scaler = Scaler(settings(), 0, 0)
+    assert after(10, scaler, report()) == 0
+
+    decision = scaler.decide(11, {0: report(queued=1)})
+
+    assert (decision.replicas, decision.reason) == (
+        1,
+        "0 to 1 workers: 1 queued, 0 running on 0 ready, 0.0 arriving a second",
+    )
+
+
+@pytest.mark.parametrize("workers_at_first", [0, 1])
+def test_load_for_four_workers_that_take_five_minutes_to_start_keeps_the_target_near_four(workers_at_first):
+    outcome = fleet(built_in(settings(), workers_at_first), workers_at_first, 300).run(steady_load(4, 900))
+
+    settled = {target for time, target in outcome.targets if 450 < time < 900}
+    assert settled <= {4, 5}
+    assert max(target for _, target in outcome.targets) <= 5
+
+
+def test_a_fleet_follows_its_load_down_and_then_to_zero():
+    policy = built_in(settings(scaleDownDelaySeconds=60, scaleToZeroDelaySeconds=500), 8)
+
+    targets = dict(fleet(policy, 8, 10).run(steady_load(2, 400), until_s=1000).targets)
+
+    assert [targets[time] for time in (59, 399, 850, 950)] == [8, 2, 1, 0]
+
+
+def test_every_worker_full_and_an_empty_queue_is_no_reason_to_shrink():
+    assert after(2000, Scaler(settings(), 4, 0), report(4, running=8, fullness=1)) == 4
+
+
+def test_a_worker_with_one_long_stream_is_not_scaled_to_zero():
+    assert after(2000, Scaler(settings(), 1, 0), report(1, running=1, fullness=0.004)) == 1
+
+
+@pytest.mark.parametrize("reports", [(), (None,), (report(4), None)])
+def test_missing_data_never_shrinks_the_fleet_and_the_delay_starts_again_after_it(reports):
+    scaler = Scaler(settings(), 4, 0)
+
+    assert after(2000, scaler, *reports) == 4
+    assert after(299, scaler, report(4), start=2000) == 4
+    assert after(2, scaler, report(4), start=2299) == 1
+
+
+def test_one_frontends_queue_still_scales_up_while_another_is_silent():
+    assert after(1, Scaler(settings(), 0, 0), report(queued=1), None) == 1
+
+
+def test_queues_are_summed_over_frontends_and_engines_and_a_worker_is_counted_once():
+    at_target = report(2, queued=2, waiting=2, running=4, fullness=1)
+    over_target = report(2, queued=3, waiting=2, running=4, fullness=1)
+
+    assert after(60, Scaler(settings(), 2, 0), at_target, at_target) == 2
+    assert after(1, Scaler(settings(), 2, 0), at_target, over_target) == 3
+
+
+def test_workers_that_are_loading_are_not_asked_for_again():
+    assert after(600, Scaler(settings(), 1, 0), report(1, queued=500, running=4, fullness=1)) == 2
+
+
+def test_the_limits_hold_and_new_ones_apply_at_once():
+    scaler = Scaler(settings(minReplicas=2, maxReplicas=3), 2, 0)
+    assert after(10, scaler, report(2, queued=500, running=4)) == 3
+    assert after(2000, scaler, report(3), start=10) == 2
+
+    scaler.settings = settings(maxReplicas=1)
+
+    assert scaler.obey_limits().reason == "2 to 1 workers: the limits have changed"
+
+
+def test_the_worker_with_the_fewest_streams_and_then_the_smallest_cache_goes_first():
+    loads = [(0, 16), (0, 10**9), (1, 0), (10**6, 10**9)]
+
+    costs = [deletion_cost(WorkerDemand("", "", running, 0, 0, cached)) for running, cached in loads]
+
+    assert costs == sorted(set(costs))
+    assert costs[-1] < 2**31

@@ -1,0 +1,80 @@
+"""Runs the scaling policy for one resource: polls its frontends, and asks for a reconcile when the target moves."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import aiohttp
+import msgspec
+
+from warmroute.protocol.demand import DEMAND_PATH, FrontendDemand
+from warmroute.protocol.endpoints import Endpoint
+from warmroute.spec.commands import HTTP_PORT
+from warmroute.spec.models import Autoscaling
+from warmroute_operator.manifests.metadata import COMPONENT_LABEL, Manifest
+from warmroute_operator.problems import Problem, is_ready
+from warmroute_operator.scaling import Decision, Scaler
+
+_log = logging.getLogger(__name__)
+_POLL_S = 0.5
+# A frontend that hangs delays the others' news by this much.
+_TIMEOUT = aiohttp.ClientTimeout(total=1)
+_BLIND_AFTER_S = 30
+
+
+class Autoscaler:
+    def __init__(self, settings: Autoscaling, replicas: int, on_change: Callable[[], None]) -> None:
+        self.scaler = Scaler(settings, replicas, time.monotonic())
+        # Those that have no Event yet.
+        self.decisions: list[Decision] = []
+        self.problem: Problem | None = None
+        self._on_change = on_change
+        self._frontends: dict[str, Endpoint] = {}
+        self._heard_at = time.monotonic()
+
+    def update(self, settings: Autoscaling, pods: Sequence[Manifest]) -> None:
+        self.scaler.settings = settings
+        if decision := self.scaler.obey_limits():
+            self.decisions.append(decision)
+        # A frontend that is shutting down has closed its port. Its streams still show in the workers' load.
+        self._frontends = {
+            pod["metadata"]["name"]: Endpoint(pod["status"]["podIP"], HTTP_PORT)
+            for pod in pods
+            if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "frontend"
+            and "deletionTimestamp" not in pod["metadata"]
+            and is_ready(pod)
+            and "podIP" in pod["status"]
+        }
+
+    async def run(self, http: aiohttp.ClientSession) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            frontends = dict(self._frontends)
+            answers = await asyncio.gather(*(_poll(http, endpoint) for endpoint in frontends.values()))
+            reports, now = dict(zip(frontends, answers, strict=True)), time.monotonic()
+            decision = self.scaler.decide(now, reports)
+            problem = self._find_problem(now, [name for name, report in reports.items() if report is None])
+            if decision:
+                self.decisions.append(decision)
+            if decision or problem != self.problem:
+                self.problem = problem
+                self._on_change()
+
+    def _find_problem(self, now: float, silent: Sequence[str]) -> Problem | None:
+        if not silent:
+            self._heard_at = now
+        if now - self._heard_at < _BLIND_AFTER_S:
+            return None
+        message = f"the operator cannot read the queue of {min(silent)}: let it reach that pod's port {HTTP_PORT}"
+        return Problem("NoQueueDepth", message)
+
+
+async def _poll(http: aiohttp.ClientSession, frontend: Endpoint) -> FrontendDemand | None:
+    try:
+        async with http.get(f"{frontend}{DEMAND_PATH}", timeout=_TIMEOUT, allow_redirects=False) as response:
+            response.raise_for_status()
+            return msgspec.json.decode(await response.read(), type=FrontendDemand)
+    except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+        _log.debug("no demand from %s: %r", frontend, error)
+        return None

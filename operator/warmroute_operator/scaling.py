@@ -1,0 +1,142 @@
+"""How many workers a model needs. Pure: time is an argument. docs/autoscaling.md explains the policy."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from warmroute.protocol.demand import FrontendDemand, WorkerDemand
+from warmroute.spec.models import Autoscaling, Spec
+
+# The share of its capacity that a fleet is sized to use. The rest clears a backlog and absorbs bursts.
+_UTILISATION = 0.85
+# The time constants of two moving averages: of the load, and of what a saturated worker gets done.
+# A burst much shorter than the first is over before any new worker could have loaded.
+_LOAD_S = 45
+_SPEED_S = 120
+# At the start of a burst workers are full but complete little, which would make them look slow.
+_SETTLE_S = 5
+# Fewer completions say too little about a worker's speed.
+_MIN_COMPLETIONS = 10
+
+
+def starting_replicas(spec: Spec, live: int) -> int:
+    return spec.autoscaling.clamp(live) if spec.autoscaling else spec.replicas
+
+
+@dataclass(frozen=True)
+class Decision:
+    replicas: int
+    reason: str
+
+
+class _Speed:
+    """How many requests one worker completes, measured only while others are waiting for it."""
+
+    def __init__(self) -> None:
+        self._saturated_s = self._worker_s = self._completed = 0.0
+
+    def add(self, elapsed_s: float, *, saturated_workers: int, completed: int) -> None:
+        self._saturated_s = self._saturated_s + elapsed_s if saturated_workers else 0
+        if self._saturated_s > _SETTLE_S:
+            keep = math.exp(-elapsed_s / _SPEED_S)
+            self._worker_s = keep * self._worker_s + elapsed_s * saturated_workers
+            self._completed = keep * self._completed + completed
+
+    def requests_per_s(self) -> float | None:
+        return self._completed / self._worker_s if self._completed >= _MIN_COMPLETIONS else None
+
+
+class Scaler:
+    def __init__(self, settings: Autoscaling, replicas: int, now: float) -> None:
+        self.settings = settings
+        self.replicas = replicas
+        self.workers: list[WorkerDemand] = []
+        self._now = self._active_at = now
+        self._totals: dict[str, FrontendDemand] = {}
+        self._arrivals_per_s = 0.0
+        self._busy_workers = 0.0
+        self._speed = _Speed()
+        # How many requests a worker was running when others last waited.
+        self._concurrency: float | None = None
+        # The needs of the scale-down delay that no later one exceeds, so the first is the highest.
+        self._needs: deque[tuple[float, int]] = deque([(now, replicas)])
+
+    def decide(self, now: float, reports: Mapping[str, FrontendDemand | None]) -> Decision | None:
+        """`reports` has every frontend, with None for one that did not answer. Returns a change, if there is one."""
+        elapsed_s, self._now = now - self._now, now
+        heard = {name: report for name, report in reports.items() if report}
+        arrived, completed = self._count_since_last(heard)
+        # Every frontend reports each worker's whole load.
+        self.workers = list({worker.worker_id: worker for r in heard.values() for worker in r.workers}.values())
+        queued = sum(report.queued for report in heard.values()) + sum(worker.waiting for worker in self.workers)
+        running = sum(worker.running for worker in self.workers)
+
+        keep = math.exp(-elapsed_s / _LOAD_S)
+        self._arrivals_per_s = keep * self._arrivals_per_s + arrived / _LOAD_S
+        busy_workers = sum(worker.fullness for worker in self.workers)
+        self._busy_workers = keep * self._busy_workers + (1 - keep) * busy_workers
+        is_blind = not reports or len(heard) < len(reports)
+        if arrived or queued or running or is_blind:
+            self._active_at = now
+        is_behind = queued > self.settings.target_queue_depth * len(self.workers)
+        self._speed.add(elapsed_s, saturated_workers=len(self.workers) if is_behind else 0, completed=completed)
+        if is_behind:
+            if self.workers:
+                self._concurrency = running / len(self.workers)
+            need = self._need_to_catch_up(queued, running)
+        else:
+            # The average ignores a short burst, and the present value lets an idle fleet go without waiting for it.
+            need = min(self.replicas, math.ceil(min(self._busy_workers, busy_workers) / _UTILISATION))
+        wanted = self._highest_recent(now, max(need, self.replicas) if is_blind else need)
+        if self.replicas and now - self._active_at <= self.settings.scale_to_zero_delay_seconds:
+            wanted = max(wanted, 1)
+
+        numbers = f"{queued} queued, {running} running on {len(self.workers)} ready"
+        numbers += f", {self._arrivals_per_s:.1f} arriving a second"
+        if rate := self._speed.requests_per_s():
+            numbers += f", of which a worker completes {rate:.1f}"
+        return self._move_to(wanted, numbers)
+
+    def obey_limits(self) -> Decision | None:
+        """Call after the settings have changed."""
+        return self._move_to(self.replicas, "the limits have changed")
+
+    def _move_to(self, wanted: int, why: str) -> Decision | None:
+        before, self.replicas = self.replicas, self.settings.clamp(wanted)
+        return (
+            None if self.replicas == before else Decision(self.replicas, f"{before} to {self.replicas} workers: {why}")
+        )
+
+    def _count_since_last(self, heard: Mapping[str, FrontendDemand]) -> tuple[int, int]:
+        # A frontend's totals count from when it is first heard, and start again when it restarts.
+        pairs = [(report, self._totals.get(name, report)) for name, report in heard.items()]
+        self._totals = dict(heard)
+        return (
+            sum(max(0, new.arrived - old.arrived) for new, old in pairs),
+            sum(max(0, new.completed - old.completed) for new, old in pairs),
+        )
+
+    def _need_to_catch_up(self, queued: int, running: int) -> int:
+        """The whole fleet, so workers that are still loading count towards it."""
+        if self._concurrency is None:
+            return max(1, self.replicas)
+        to_hold_them_all = math.ceil((queued + running) / (self._concurrency + self.settings.target_queue_depth))
+        rate = self._speed.requests_per_s()
+        ready = len(self.workers)
+        # A backlog grows for as long as new workers load, so alone it would ask for far too many.
+        to_keep_up = math.ceil(self._arrivals_per_s / rate / _UTILISATION) if rate else 2 * ready
+        return max(1, ready, min(to_hold_them_all, to_keep_up))
+
+    def _highest_recent(self, now: float, need: int) -> int:
+        while self._needs and self._needs[-1][1] <= need:
+            self._needs.pop()
+        self._needs.append((now, need))
+        while self._needs[0][0] < now - self.settings.scale_down_delay_seconds:
+            self._needs.popleft()
+        return self._needs[0][1]
+
+
+def deletion_cost(worker: WorkerDemand) -> int:
+    """Streams to drain count first, and then the cache that is lost. It fits Kubernetes' 32 bits."""
+    return min(worker.running + worker.waiting, 2000) * 1_000_000 + min(worker.cached_tokens // 16, 999_999)
