@@ -1,7 +1,8 @@
-"""Replays an Azure LLM inference trace in virtual time under a fixed fleet, the HPA's formula and our policy."""
+"""Replays a trace in virtual time under a fixed fleet, the HPA's formula and our policy."""
 
 import argparse
 import csv
+import json
 import math
 import statistics
 import sys
@@ -20,18 +21,25 @@ START_S = 90
 
 
 def read_trace(path: Path) -> list[Request]:
+    """Azure's CSV, or Mooncake's JSON Lines, of which only the times and lengths are used."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = [
-                (datetime.fromisoformat(row["TIMESTAMP"]), int(row["ContextTokens"]), int(row["GeneratedTokens"]))
-                for row in csv.DictReader(file)
-            ]
+            if path.suffix == ".jsonl":
+                lines = map(json.loads, filter(str.strip, file))
+                rows = [(line["timestamp"] / 1000, line["input_length"], line["output_length"]) for line in lines]
+            else:
+                rows = [
+                    (
+                        datetime.fromisoformat(r["TIMESTAMP"]).timestamp(),
+                        int(r["ContextTokens"]),
+                        int(r["GeneratedTokens"]),
+                    )
+                    for r in csv.DictReader(file)
+                ]
         first = min(rows)[0]
     except (OSError, KeyError, ValueError, TypeError) as error:
-        sys.exit(f"error: cannot read {path} ({error!r}): give a trace from Azure/AzurePublicDataset")
-    return [
-        Request((at - first).total_seconds(), max(1, prompt), max(1, output)) for at, prompt, output in sorted(rows)
-    ]
+        sys.exit(f"error: cannot read {path} ({error!r}): give an Azure LLM inference trace, or a Mooncake one")
+    return [Request(at - first, max(1, prompt), max(1, output)) for at, prompt, output in sorted(rows)]
 
 
 def saturated_worker(trace: Sequence[Request]) -> tuple[float, float]:

@@ -55,6 +55,17 @@ def test_load_for_four_workers_that_take_five_minutes_to_start_keeps_the_target_
     assert max(target for _, target in outcome.targets) <= 5
 
 
+@pytest.mark.parametrize(("clients", "arrivals_per_s", "target"), [(48, 8, 4), (1032, 32, 5)])
+def test_a_queue_that_holds_steady_is_sized_by_its_clients_unless_it_is_refusing_more(clients, arrivals_per_s, target):
+    scaler = Scaler(settings(), 1, 0)
+    worker = WorkerDemand("only", "", 8, 0, 1, 0)
+
+    for second in range(1, 301):
+        scaler.decide(second, {0: FrontendDemand(clients - 8, arrivals_per_s * second, 8 * second, [worker])})
+
+    assert scaler.replicas == target
+
+
 def test_a_fleet_follows_its_load_down_and_then_to_zero():
     policy = built_in(settings(scaleDownDelaySeconds=60, scaleToZeroDelaySeconds=500), 8)
 

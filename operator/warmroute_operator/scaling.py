@@ -12,12 +12,14 @@ from warmroute.spec.models import Autoscaling, Spec
 _UTILISATION = 0.85
 # The time constants of two moving averages: of the load, and of what a saturated worker gets done.
 # A burst much shorter than the first is over before any new worker could have loaded.
-_LOAD_S = 45
+_LOAD_S = 30
 _SPEED_S = 120
 # At the start of a burst workers are full but complete little, which would make them look slow.
-_SETTLE_S = 5
+_SETTLE_S = 2
 # Fewer completions say too little about a worker's speed.
 _MIN_COMPLETIONS = 10
+# Well under the spare capacity of a fleet that is clearing a backlog.
+_STANDING_TOLERANCE = 0.05
 
 
 def starting_replicas(spec: Spec, live: int) -> int:
@@ -47,6 +49,21 @@ class _Speed:
         return self._completed / self._worker_s if self._completed >= _MIN_COMPLETIONS else None
 
 
+class _StandingQueue:
+    """Notices clients that send a new request only when they get an answer. Their arrivals understate their demand."""
+
+    def __init__(self) -> None:
+        self._drift = self._completed = 0
+
+    def add(self, *, is_behind: bool, requests: int, arrived: int, completed: int) -> bool:
+        """Whether as many requests as there are have been answered, and each was replaced by a new one."""
+        self._drift += arrived - completed
+        self._completed += completed
+        if not is_behind or abs(self._drift) > 1 + _STANDING_TOLERANCE * requests:
+            self._drift = self._completed = 0
+        return is_behind and self._completed >= requests
+
+
 class Scaler:
     def __init__(self, settings: Autoscaling, replicas: int, now: float) -> None:
         self.settings = settings
@@ -57,6 +74,7 @@ class Scaler:
         self._arrivals_per_s = 0.0
         self._busy_workers = 0.0
         self._speed = _Speed()
+        self._standing = _StandingQueue()
         # How many requests a worker was running when others last waited.
         self._concurrency: float | None = None
         # The needs of the scale-down delay that no later one exceeds, so the first is the highest.
@@ -81,10 +99,13 @@ class Scaler:
             self._active_at = now
         is_behind = queued > self.settings.target_queue_depth * len(self.workers)
         self._speed.add(elapsed_s, saturated_workers=len(self.workers) if is_behind else 0, completed=completed)
+        is_standing = self._standing.add(
+            is_behind=is_behind, requests=queued + running, arrived=arrived, completed=completed
+        )
         if is_behind:
             if self.workers:
                 self._concurrency = running / len(self.workers)
-            need = self._need_to_catch_up(queued, running)
+            need = self._need_to_catch_up(queued + running, is_standing=is_standing)
         else:
             # The average ignores a short burst, and the present value lets an idle fleet go without waiting for it.
             need = min(self.replicas, math.ceil(min(self._busy_workers, busy_workers) / _UTILISATION))
@@ -117,16 +138,16 @@ class Scaler:
             sum(max(0, new.completed - old.completed) for new, old in pairs),
         )
 
-    def _need_to_catch_up(self, queued: int, running: int) -> int:
+    def _need_to_catch_up(self, requests: int, *, is_standing: bool) -> int:
         """The whole fleet, so workers that are still loading count towards it."""
         if self._concurrency is None:
             return max(1, self.replicas)
-        to_hold_them_all = math.ceil((queued + running) / (self._concurrency + self.settings.target_queue_depth))
+        to_hold_them_all = math.ceil(requests / (self._concurrency + self.settings.target_queue_depth))
         rate = self._speed.requests_per_s()
         ready = len(self.workers)
         # A backlog grows for as long as new workers load, so alone it would ask for far too many.
         to_keep_up = math.ceil(self._arrivals_per_s / rate / _UTILISATION) if rate else 2 * ready
-        return max(1, ready, min(to_hold_them_all, to_keep_up))
+        return max(1, ready, to_hold_them_all if is_standing else min(to_hold_them_all, to_keep_up))
 
     def _highest_recent(self, now: float, need: int) -> int:
         while self._needs and self._needs[-1][1] <= need:

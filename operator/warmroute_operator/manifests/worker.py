@@ -9,6 +9,8 @@ from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, 
 WORKER_PORT = 8081
 _HOME = "/home/warmroute"
 _FILES_GROUP = 2000
+# A SIGTERM that came before the process had its handler would be lost, and the GPU held for the whole grace period.
+_PRE_STOP_S = 1
 
 
 def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) -> Manifest:
@@ -26,6 +28,7 @@ def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) 
             {"name": "HOME", "value": _HOME},
             {"name": "USER", "value": "warmroute"},
         ],
+        "lifecycle": {"preStop": {"sleep": {"seconds": _PRE_STOP_S}}},
         "ports": [{"name": "worker", "containerPort": WORKER_PORT}],
         "resources": overlay(
             {"limits": {settings.gpu_resource: settings.gpus}} if settings.gpus else {}, settings.resources or {}

@@ -11,6 +11,8 @@ from warmroute.cli.terminal import ERROR_PREFIX, configure_logging, say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    # A container's first process ignores SIGTERM unless it has a handler. A command may replace this one.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _run(parse_arguments(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
@@ -26,8 +28,6 @@ def _run(arguments: argparse.Namespace) -> None:
 
     level = getattr(arguments, "log_level", "info")
     configure_logging(level)
-    # A container's first process ignores SIGTERM unless it has a handler. A command may replace this one.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         importlib.import_module(f"warmroute.cli.{arguments.command}").main(arguments)
     except (SetupError, SpecError) as error:

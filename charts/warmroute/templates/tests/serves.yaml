@@ -20,7 +20,8 @@ spec:
 apiVersion: v1
 kind: Pod
 metadata:
-  name: {{ $name }}
+  # Not the Service's name, which would then resolve to this pod itself.
+  name: {{ $name }}-client
   namespace: {{ $namespace | quote }}
   annotations:
     helm.sh/hook: test
