@@ -48,7 +48,7 @@ def kubectl_s(cluster, count):
     """The peer: the same children, already rendered, with no status and no Secret."""
     resources = [Resource(f"model-{number}", "peer", "", parse_spec(SPEC)) for number in range(count)]
     defaults = PodDefaults("http://etcd:2379", "frontend", "worker")
-    manifests = [child for each in resources for child in children(each, defaults, workers=0, is_degraded=False)]
+    manifests = [child for each in resources for child in children(each, defaults, workers=0)]
     started = time.monotonic()
     apply_all(cluster, "peer", manifests)
     return time.monotonic() - started

@@ -81,11 +81,22 @@ def test_a_pod_template_that_kubernetes_refuses_is_reported_until_it_is_correcte
     assert arguments[-2:] == ["--gpu-memory-utilization", "0.9"]
 
 
+def test_the_workers_still_scale_while_an_edit_is_refused(cluster, namespace, operator):
+    cluster.apply(namespace, llm_deployment("chat", model="m"))
+    wait_until(lambda: worker_deployment(cluster, namespace)["spec"], "the workers")
+
+    cluster.patch(namespace, "chat", replicas=3, worker={"podTemplate": {"spec": {"nodeSelecter": {}}}})
+
+    wait_until(lambda: cluster.condition(namespace, "chat", "Degraded").get("reason") == "ChildRefused", "the refusal")
+    assert worker_deployment(cluster, namespace)["spec"]["replicas"] == 3
+
+
 def test_a_count_set_by_an_hpa_outlasts_an_edit_and_a_restart(cluster, namespace, start_operator):
     first = start_operator(f"--namespace={namespace}")
     cluster.apply(namespace, llm_deployment("chat", model="m"))
     wait_until(lambda: cluster.condition(namespace, "chat", "Ready"), "the status")
     cluster.kubectl("apply", "-n", namespace, "-f", ROOT / "examples/scalers/hpa.yaml")
+    cluster.kubectl("patch", "-n", namespace, "hpa/chat", "-p", '{"spec": {"minReplicas": 4}}')
     wait_until(lambda: cluster.wanted_workers(namespace, "chat") == 4, "the HPA's minimum", 60)
     # So that the HPA cannot put right what the operator might undo.
     cluster.kubectl("delete", "-n", namespace, "hpa/chat")

@@ -15,6 +15,10 @@ from warmroute.engines.sim.model import built_in_card
 pytestmark = pytest.mark.heavy
 
 WORKERS = "app.kubernetes.io/component=worker"
+BAD_MOUNT = {
+    "volumes": [{"name": "extra", "configMap": {"name": "absent"}}],
+    "containers": [{"name": "worker", "volumeMounts": [{"name": "extra", "mountPath": "/extra"}]}],
+}
 SLOW_ENGINE = """
 import time
 time.sleep(80)  # Longer than the liveness probe's patience.
@@ -39,6 +43,18 @@ def test_a_new_image_rolls_out_with_no_spare_gpu_and_fails_no_request(own_cluste
         cluster.patch(namespace, "sim", worker={"image": image.replace("frontend", "worker")})
         wait_until(lambda: len(workers_of(url) - old) == workers, "the new workers", 120)
         cluster.kubectl("wait", "-n", namespace, "--for=condition=Progressing=False", "llmd/sim", "--timeout=2m")
+
+
+def test_a_request_that_waits_for_a_worker_outlives_a_rollout_of_its_frontend(cluster, namespace, serve):
+    url = serve("sim", **SIM, replicas=0)
+
+    with steady_load(url):
+        wait_until(lambda: total(url, "warmroute_queue_depth") == 1, "the request to wait")
+        cluster.kubectl("rollout", "restart", "-n", namespace, "deployment/sim-frontend")
+        cluster.kubectl("rollout", "status", "-n", namespace, "deployment/sim-frontend")
+        # Past the pause before SIGTERM.
+        time.sleep(6)
+        cluster.kubectl("scale", "-n", namespace, "llmd/sim", "--replicas=1")
 
 
 def test_three_workers_go_to_one_and_every_long_stream_completes(cluster, namespace, serve):
@@ -122,6 +138,7 @@ def test_api_keys_come_from_a_secret_and_show_nowhere(cluster, namespace, serve)
         ({"worker": {"gpus": 0, "image": "localhost/absent:1"}}, "ImagePull", "localhost/absent:1"),
         ({"worker": {"gpus": 0, "resources": {"limits": {"memory": "32Mi"}}}}, "OutOfMemory", "raise its memory limit"),
         ({"hubTokenSecret": {"name": "absent"}}, "CannotStart", 'secret "absent" not found'),
+        ({"worker": {"gpus": 0, "podTemplate": {"spec": BAD_MOUNT}}}, "CannotStart", 'configmap "absent" not found'),
     ],
 )
 def test_the_status_names_why_workers_do_not_start(cluster, namespace, spec, reason, words):

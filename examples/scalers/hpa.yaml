@@ -6,7 +6,7 @@ metadata:
   name: chat
 spec:
   scaleTargetRef: {apiVersion: warmroute.dev/v1alpha1, kind: LLMDeployment, name: chat}
-  minReplicas: 4
+  minReplicas: 1
   maxReplicas: 8
   metrics:
     - type: Pods

@@ -1,5 +1,5 @@
-# Scales the LLMDeployment "chat", which must have neither autoscaling nor replicas in its file.
-# Needs KEDA, and a Prometheus that scrapes the chart's PodMonitor.
+# Scales the LLMDeployment "chat" in the namespace "default". It must have neither autoscaling nor replicas in its
+# file. Needs KEDA, and a Prometheus that scrapes the chart's PodMonitor.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -14,4 +14,4 @@ spec:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         threshold: "64"
         query: |
-          sum(warmroute_queue_depth{pod=~"chat-frontend-.*"} + warmroute_requests_in_flight{pod=~"chat-frontend-.*"})
+          sum(warmroute_queue_depth{namespace="default", pod=~"chat-frontend-.*"} + warmroute_requests_in_flight)

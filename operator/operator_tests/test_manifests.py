@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from warmroute.frontend.limits import Limits
 from warmroute.spec.files import Resource
 from warmroute.spec.validation import parse_spec
 from warmroute_operator.manifests.children import children, possible_children
@@ -12,9 +13,9 @@ from warmroute_operator.manifests.pod import PodDefaults
 DEFAULTS = PodDefaults("http://etcd:2379", "frontend-image", "worker-image")
 
 
-def render(defaults=DEFAULTS, *, is_degraded=False, **spec):
+def render(defaults=DEFAULTS, *, degraded=(), **spec):
     resource = Resource("chat", "team", "uid-1", parse_spec({"model": "org/model", **spec}))
-    made = children(resource, defaults, workers=resource.spec.replicas, is_degraded=is_degraded)
+    made = children(resource, defaults, workers=resource.spec.replicas, degraded=degraded)
     assert {(child["kind"], child["metadata"]["name"]) for child in made} <= set(possible_children("chat"))
     suffixes = {"PodDisruptionBudget": " budget", "NetworkPolicy": " policy"}
     return {child["metadata"]["name"] + suffixes.get(child["kind"], ""): child for child in made}
@@ -159,13 +160,23 @@ def test_volumes_for_the_cache_and_the_model_and_another_kind_of_gpu():
     assert pod(deployment)["tolerations"][0]["key"] == "amd.com/gpu"
 
 
+def test_a_worker_without_gpus_is_shown_none_of_the_nodes():
+    hidden = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+
+    assert [hidden in container(worker(worker={"gpus": gpus}))["env"] for gpus in (0, 1)] == [True, False]
+
+
+def test_a_frontend_that_is_stopped_can_wait_out_a_cold_start():
+    assert pod(render()["chat-frontend"])["terminationGracePeriodSeconds"] > Limits().cold_start_wait_s
+
+
 def test_there_is_a_budget_only_for_several_healthy_pods():
     def budgets(**options):
         return [name for name in render(**options) if name.endswith("budget")]
 
     assert budgets() == []
     assert budgets(replicas=2, frontend={"replicas": 2}) == ["chat-worker budget", "chat-frontend budget"]
-    assert budgets(replicas=2, frontend={"replicas": 2}, is_degraded=True) == []
+    assert budgets(replicas=2, frontend={"replicas": 2}, degraded=["worker"]) == ["chat-frontend budget"]
 
 
 def test_only_its_own_frontends_reach_a_workers_port():

@@ -107,6 +107,36 @@ def test_workers_that_are_loading_are_not_asked_for_again():
     assert after(600, Scaler(settings(), 1, 0), report(1, queued=500, running=4, fullness=1)) == 2
 
 
+def test_a_few_prompts_in_prefill_are_no_backlog_unless_they_stay():
+    scaler, prefilling = Scaler(settings(), 1, 0), report(1, waiting=20, fullness=0.1)
+
+    assert after(4, scaler, prefilling) == 1
+    assert after(4, scaler, prefilling, start=4) == 2
+    assert after(2000, scaler, report(2, waiting=4, running=4, fullness=0.1), start=8) == 2
+
+
+def test_a_batch_of_slow_requests_that_all_come_at_once_gets_more_workers():
+    batch = [Request(0, 1, 300)] * 400
+
+    outcome = fleet(built_in(settings(), 1), 1, 30).run(batch)
+
+    # One worker would take 6,000 s.
+    assert max(outcome.queue_times_s) < 1000
+
+
+def test_a_fleet_that_is_behind_does_not_shrink():
+    assert after(2000, Scaler(settings(), 8, 0), report(1, queued=50, running=4, fullness=1)) == 8
+
+
+@pytest.mark.parametrize(("is_degraded", "target"), [(False, 1), (True, 0)])
+def test_a_slow_first_load_outlasts_the_request_that_woke_it_and_a_failing_one_does_not(is_degraded, target):
+    scaler = Scaler(settings(), 0, 0)
+    scaler.is_degraded = is_degraded
+
+    assert after(1, scaler, report(queued=1)) == 1
+    assert after(5000, scaler, report(), start=1) == target
+
+
 def test_the_limits_hold_and_new_ones_apply_at_once():
     scaler = Scaler(settings(minReplicas=2, maxReplicas=3), 2, 0)
     assert after(10, scaler, report(2, queued=500, running=4)) == 3

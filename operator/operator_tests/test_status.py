@@ -68,9 +68,9 @@ def test_a_problem_degrades_a_resource_that_still_answers():
     assert holding(status) == {"Ready": "Serving", "Progressing": "RollingOut", "Degraded": "Crashed"}
 
 
-def pod(ready=False, metadata=None, **states):
+def pod(ready=False, metadata=None, phase="Running", **states):
     container = {"ready": ready, "image": "image", "state": {"running": {}}, **states}
-    return {"metadata": {"name": "p", **(metadata or {})}, "status": {"containerStatuses": [container]}}
+    return {"metadata": {"name": "p", **(metadata or {})}, "status": {"phase": phase, "containerStatuses": [container]}}
 
 
 CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: a flag is wrong\nshutting down\n"}}
@@ -102,13 +102,18 @@ CRASH = {"terminated": {"exitCode": 1, "message": "loading\nerror: a flag is wro
                 "OutOfMemory", "p needs more or larger GPUs, or a lower --max-model-len: CUDA out of memory. 2 GiB"
             ),
         ),
+        (
+            pod(state={"terminated": {"exitCode": 1, "message": "Free memory on device (79 GiB). Desired\nerror: x"}}),
+            Problem("Crashed", "p exited with status 1: x"),
+        ),
         (pod(), None),
+        (pod(phase="Failed", state=CRASH), None),
         (pod(ready=True, lastState=CRASH), None),
         (pod(metadata={"deletionTimestamp": "t"}, state=CRASH), None),
     ],
 )
 def test_a_pods_trouble_is_put_in_words(observed, expected):
-    assert find_problem([], [observed]) == expected
+    assert find_problem(None, [observed], [], "t1") == expected
 
 
 def test_a_pod_that_waits_for_the_gpu_of_one_that_is_leaving_is_no_problem():
@@ -117,8 +122,20 @@ def test_a_pod_that_waits_for_the_gpu_of_one_that_is_leaving_is_no_problem():
         "status": {"conditions": [{"reason": "Unschedulable", "message": "no GPU"}]},
     }
 
-    assert find_problem([], [waiting]) == Problem("Unschedulable", "no node has room for new: no GPU")
-    assert find_problem([], [waiting, pod(metadata={"deletionTimestamp": "t"})]) is None
+    pods = [waiting, pod(metadata={"deletionTimestamp": "t2"})]
+
+    assert find_problem(None, pods, [], "t1") is None
+    assert find_problem(None, pods, [], "t3") == Problem("Unschedulable", "no node has room for new: no GPU")
+
+
+def test_a_failed_mount_is_a_problem_until_the_pod_gets_further():
+    def event(reason, at):
+        return {"involvedObject": {"name": "p"}, "reason": reason, "message": "no claim", "lastTimestamp": at}
+
+    pods, failed = [pod(state={"waiting": {"reason": "ContainerCreating"}})], event("FailedMount", "t2")
+
+    assert find_problem(None, pods, [failed, event("Scheduled", None)], "t9").message == "p cannot start: no claim"
+    assert find_problem(None, pods, [failed, event("Pulling", "t3")], "t9") is None
 
 
 def test_an_autoscaled_resource_is_ready_at_its_floor_and_while_it_wakes():

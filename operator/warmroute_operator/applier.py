@@ -58,6 +58,12 @@ class Applier:
             return Problem("ChildRefused", f"the API server refused a child of this resource: {error}")
         return None
 
+    async def scale(self, name: str, replicas: int) -> None:
+        """Sets a Deployment's count alone, so that the pods it has go on scaling while an edit is refused."""
+        key = ("Deployment", name)
+        if key in self.ours and self.ours[key]["spec"]["replicas"] != replicas:
+            self.ours[key] = await self._cluster.patch("Deployment", self.ours[key], {"spec": {"replicas": replicas}})
+
 
 def _digest(wanted: Manifest, live: Manifest) -> bytes:
     parts = [wanted, live["spec"], live["metadata"].get("labels")]

@@ -13,7 +13,7 @@ from warmroute.protocol.endpoints import Endpoint
 from warmroute.spec.commands import HTTP_PORT
 from warmroute.spec.models import Autoscaling
 from warmroute_operator.manifests.metadata import COMPONENT_LABEL, Manifest
-from warmroute_operator.problems import Problem, is_ready
+from warmroute_operator.problems import Problem
 from warmroute_operator.scaling import Decision, Scaler
 
 _log = logging.getLogger(__name__)
@@ -33,17 +33,18 @@ class Autoscaler:
         self._frontends: dict[str, Endpoint] = {}
         self._heard_at = time.monotonic()
 
-    def update(self, settings: Autoscaling, pods: Sequence[Manifest]) -> None:
-        self.scaler.settings = settings
+    def update(self, settings: Autoscaling, pods: Sequence[Manifest], *, is_degraded: bool) -> None:
+        self.scaler.settings, self.scaler.is_degraded = settings, is_degraded
         if decision := self.scaler.obey_limits():
             self.decisions.append(decision)
-        # A frontend that is shutting down has closed its port. Its streams still show in the workers' load.
+        # A frontend that is shutting down has closed its port. Its streams still show in the workers' load. One that
+        # is merely unready may be overloaded, and then has the longest queue.
         self._frontends = {
             pod["metadata"]["name"]: Endpoint(pod["status"]["podIP"], HTTP_PORT)
             for pod in pods
             if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "frontend"
             and "deletionTimestamp" not in pod["metadata"]
-            and is_ready(pod)
+            and pod.get("status", {}).get("phase") == "Running"
             and "podIP" in pod["status"]
         }
 

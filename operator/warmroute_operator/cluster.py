@@ -62,9 +62,9 @@ class Cluster:
     async def delete(self, kind: str, namespace: str, name: str) -> None:
         await self._call("DELETE", f"{_path(kind, namespace)}/{name}")
 
-    async def annotate_pod(self, pod: Manifest, name: str, value: str) -> None:
-        patch = {"metadata": {"annotations": {name: value}}}
-        await self._call("PATCH", _path_of("Pod", pod), body=patch, content_type="application/merge-patch+json")
+    async def patch(self, kind: str, live: Manifest, changes: Manifest) -> Manifest:
+        query = {"fieldManager": _FIELD_MANAGER}
+        return await self._call("PATCH", _path_of(kind, live), query, changes, "application/merge-patch+json")
 
     async def create_if_absent(self, manifest: Manifest) -> None:
         try:

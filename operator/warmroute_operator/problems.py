@@ -1,15 +1,19 @@
 """Finds why pods do not come up, in words that name the cause."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from warmroute_operator.manifests.metadata import Manifest
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_REASONS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The kubelet reports these in Events alone.
+_SETUP_REASONS = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+# A healthy vLLM logs its free memory too, in the same words at first.
 _GPU_MEMORY = re.compile(
-    r"(CUDA out of memory|No available memory for the cache|To serve at least one request|Free memory on device).*"
+    "(CUDA out of memory|No available memory for the cache|To serve at least one request"
+    "|Free memory on device.* is less than).*"
 )
 
 
@@ -24,27 +28,54 @@ def is_ready(pod: Manifest) -> bool:
     return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
 
 
-def find_problem(deployments: Iterable[Manifest], pods: Sequence[Manifest]) -> Problem | None:
-    return next(_problems(deployments, pods), None)
+def is_being_created(pod: Manifest) -> bool:
+    reasons = (container["state"].get("waiting", {}).get("reason") for container in _containers(pod))
+    return "deletionTimestamp" not in pod["metadata"] and any(
+        r in ("ContainerCreating", "PodInitializing") for r in reasons
+    )
 
 
-def _problems(deployments: Iterable[Manifest], pods: Sequence[Manifest]) -> Iterator[Problem]:
-    for deployment in deployments:
-        for condition in deployment.get("status", {}).get("conditions", []):
-            if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-                yield Problem("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message')}")
+def is_leaving(pod: Manifest, now: str) -> bool:
+    """Within its grace period. A pod on a node that is lost stays past that, and frees nothing."""
+    deadline: str = pod["metadata"].get("deletionTimestamp", "")
+    return deadline > now
+
+
+def find_problem(
+    deployment: Manifest | None, pods: Sequence[Manifest], events: Sequence[Manifest], now: str
+) -> Problem | None:
+    """For one Deployment, its pods, and the Events of those that are being created."""
+    return next(_problems(deployment or {}, pods, events, now), None)
+
+
+def _problems(
+    deployment: Manifest, pods: Sequence[Manifest], events: Sequence[Manifest], now: str
+) -> Iterator[Problem]:
+    for condition in deployment.get("status", {}).get("conditions", []):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            yield Problem("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message')}")
     # In a rollout the new pod waits for the old one's GPU, which is no problem.
-    is_room_coming = any("deletionTimestamp" in pod["metadata"] for pod in pods)
+    is_room_coming = any(is_leaving(pod, now) for pod in pods)
     for pod in pods:
-        if "deletionTimestamp" in pod["metadata"]:
-            continue
         name, status = pod["metadata"]["name"], pod.get("status", {})
+        # An evicted pod has been replaced, but stays listed until someone deletes it.
+        if "deletionTimestamp" in pod["metadata"] or status.get("phase") in ("Failed", "Succeeded"):
+            continue
         for condition in status.get("conditions", []):
             if condition.get("reason") == "Unschedulable" and not is_room_coming:
                 yield Problem("Unschedulable", f"no node has room for {name}: {condition.get('message')}")
-        for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        for container in _containers(pod):
             if not container["ready"] and (problem := _container_problem(name, container)):
                 yield problem
+        own = (event for event in events if event["involvedObject"]["name"] == name)
+        last = max(own, key=lambda event: event.get("lastTimestamp") or "", default={})
+        if last.get("reason") in _SETUP_REASONS:
+            yield Problem("CannotStart", f"{name} cannot start: {last['message']}")
+
+
+def _containers(pod: Manifest) -> list[Manifest]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
 
 
 def _container_problem(pod_name: str, container: Manifest) -> Problem | None:

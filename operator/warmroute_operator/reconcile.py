@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import get_args
 
 import aiohttp
 
@@ -18,14 +19,16 @@ from warmroute_operator.autoscaler import Autoscaler
 from warmroute_operator.cluster import ApiError, Cluster
 from warmroute_operator.manifests.children import children
 from warmroute_operator.manifests.event import scaling_event
-from warmroute_operator.manifests.metadata import OWNER_LABEL, Component, Manifest
+from warmroute_operator.manifests.metadata import COMPONENT_LABEL, OWNER_LABEL, Component, Manifest
 from warmroute_operator.manifests.pod import PodDefaults, deployment_name
-from warmroute_operator.problems import Problem, find_problem
+from warmroute_operator.problems import Problem, find_problem, is_being_created, is_leaving
 from warmroute_operator.scaling import deletion_cost, starting_replicas
 from warmroute_operator.status import Rollout, plan_status
 
 _log = logging.getLogger(__name__)
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+# A mount often fails once and then succeeds.
+_CREATION_S = 15
 
 
 @dataclass
@@ -42,8 +45,11 @@ class _Memory:
             self.polling.cancel()
         self.autoscaler = self.polling = None
 
+    def deployment(self, name: str, component: Component) -> Manifest | None:
+        return self.applier.ours.get(("Deployment", deployment_name(name, component)))
+
     def rollout(self, name: str, component: Component) -> Rollout:
-        return Rollout.of(self.applier.ours.get(("Deployment", deployment_name(name, component))))
+        return Rollout.of(self.deployment(name, component))
 
 
 class Reconciler:
@@ -75,18 +81,39 @@ class Reconciler:
         await memory.applier.observe()
         # From the API server's cache. If that lags, the pod's own event brings another pass.
         pods = await self._cluster.list("Pod", namespace, labelSelector=f"{OWNER_LABEL}={name}", resourceVersion="0")
-        trouble = find_problem([child for key, child in memory.applier.ours.items() if key[0] == "Deployment"], pods)
+        troubles = await self._find_troubles(namespace, name, memory, pods)
         try:
             resource = Resource(name, namespace, uid, parse_spec(body["spec"]))
-            obstacle = await self._apply(resource, body, memory, pods, is_degraded=trouble is not None)
+            obstacle = await self._apply(resource, body, memory, pods, degraded=troubles)
         except SpecError as error:
             obstacle = Problem("InvalidSpec", str(error))
         blindness = memory.autoscaler.problem if memory.autoscaler else None
-        await self._write_status(body, memory, obstacle or trouble or blindness)
-        return obstacle is not None
+        await self._write_status(body, memory, obstacle or next(iter(troubles.values()), blindness))
+        return obstacle is not None or any(is_being_created(pod) or is_leaving(pod, _now()) for pod in pods)
+
+    async def _find_troubles(
+        self, namespace: str, name: str, memory: _Memory, pods: Sequence[Manifest]
+    ) -> dict[Component, Problem]:
+        troubles: dict[Component, Problem] = {}
+        for component in get_args(Component):
+            own = [pod for pod in pods if pod["metadata"]["labels"].get(COMPONENT_LABEL) == component]
+            events = []
+            # Pods of one template fail alike, so the oldest is enough.
+            if slow := [pod for pod in own if is_being_created(pod) and _created_at(pod) < _now(-_CREATION_S)]:
+                uid = min(slow, key=_created_at)["metadata"]["uid"]
+                events = await self._cluster.list("Event", namespace, fieldSelector=f"involvedObject.uid={uid}")
+            if problem := find_problem(memory.deployment(name, component), own, events, _now()):
+                troubles[component] = problem
+        return troubles
 
     async def _apply(
-        self, resource: Resource, body: Manifest, memory: _Memory, pods: Sequence[Manifest], *, is_degraded: bool
+        self,
+        resource: Resource,
+        body: Manifest,
+        memory: _Memory,
+        pods: Sequence[Manifest],
+        *,
+        degraded: Collection[Component],
     ) -> Problem | None:
         live = memory.rollout(resource.name, "worker").desired
         workers = starting_replicas(resource.spec, body.get("status", {}).get("desiredReplicas", live))
@@ -97,15 +124,17 @@ class Reconciler:
                     settings, workers, partial(self._request, resource.namespace, resource.name)
                 )
                 memory.polling = self._spawn(memory.autoscaler.run(self._http))
-            memory.autoscaler.update(settings, pods)
+            memory.autoscaler.update(settings, pods, is_degraded="worker" in degraded)
             workers, decisions = memory.autoscaler.scaler.replicas, list(memory.autoscaler.decisions)
             if 0 < workers < live:
                 await self._price_pods(memory.autoscaler, pods)
         else:
             memory.stop_autoscaler()
 
-        wanted = children(resource, self._defaults, workers=workers, is_degraded=is_degraded)
+        wanted = children(resource, self._defaults, workers=workers, degraded=degraded)
         obstacle = await memory.applier.apply(resource, wanted)
+        if obstacle:
+            await memory.applier.scale(deployment_name(resource.name, "worker"), workers)
         if memory.autoscaler:
             del memory.autoscaler.decisions[: len(decisions)]
         for decision in decisions:
@@ -120,7 +149,7 @@ class Reconciler:
             if (cost := costs.get(pod.get("status", {}).get("podIP"))) is not None:
                 # A pod may have gone meanwhile, and a preference is no reason to hold up the scaling.
                 with suppress(ApiError):
-                    await self._cluster.annotate_pod(pod, _DELETION_COST, str(cost))
+                    await self._cluster.patch("Pod", pod, {"metadata": {"annotations": {_DELETION_COST: str(cost)}}})
 
     async def _write_status(self, body: Manifest, memory: _Memory, problem: Problem | None) -> None:
         identity = {key: body["metadata"][key] for key in ("namespace", "name", "uid")}
@@ -134,5 +163,10 @@ class Reconciler:
             _log.info("%s/%s: %s", identity["namespace"], name, news)
 
 
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _created_at(pod: Manifest) -> str:
+    return str(pod["metadata"]["creationTimestamp"])
+
+
+def _now(offset_s: float = 0) -> str:
+    """As the API server writes a time, so that the two compare."""
+    return (datetime.now(UTC) + timedelta(seconds=offset_s)).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -20,6 +20,10 @@ _SETTLE_S = 2
 _MIN_COMPLETIONS = 10
 # Well under the spare capacity of a fleet that is clearing a backlog.
 _STANDING_TOLERANCE = 0.05
+# In a worker that has room, requests without a first token are in an ordinary prefill, unless that goes on this long.
+_PREFILL_S = 5
+# A backlog that would take longer to clear is worth the wait for more workers, even when nothing more arrives.
+_BACKLOG_S = 600
 
 
 def starting_replicas(spec: Spec, live: int) -> int:
@@ -69,7 +73,9 @@ class Scaler:
         self.settings = settings
         self.replicas = replicas
         self.workers: list[WorkerDemand] = []
-        self._now = self._active_at = now
+        # Whether the workers that are not ready are failing, and so not worth waiting for.
+        self.is_degraded = False
+        self._now = self._active_at = self._short_queue_at = now
         self._totals: dict[str, FrontendDemand] = {}
         self._arrivals_per_s = 0.0
         self._busy_workers = 0.0
@@ -92,12 +98,13 @@ class Scaler:
 
         keep = math.exp(-elapsed_s / _LOAD_S)
         self._arrivals_per_s = keep * self._arrivals_per_s + arrived / _LOAD_S
-        busy_workers = sum(worker.fullness for worker in self.workers)
+        busy_workers = sum(self._busyness(worker) for worker in self.workers)
         self._busy_workers = keep * self._busy_workers + (1 - keep) * busy_workers
-        is_blind = not reports or len(heard) < len(reports)
+        is_loading = not self.workers and self.replicas > 0 and not self.is_degraded
+        is_blind = not reports or len(heard) < len(reports) or is_loading
         if arrived or queued or running or is_blind:
             self._active_at = now
-        is_behind = queued > self.settings.target_queue_depth * len(self.workers)
+        is_behind = self._is_behind(now, queued)
         self._speed.add(elapsed_s, saturated_workers=len(self.workers) if is_behind else 0, completed=completed)
         is_standing = self._standing.add(
             is_behind=is_behind, requests=queued + running, arrived=arrived, completed=completed
@@ -105,11 +112,13 @@ class Scaler:
         if is_behind:
             if self.workers:
                 self._concurrency = running / len(self.workers)
-            need = self._need_to_catch_up(queued + running, is_standing=is_standing)
+            need = self._need_to_catch_up(queued, running, is_standing=is_standing)
         else:
             # The average ignores a short burst, and the present value lets an idle fleet go without waiting for it.
             need = min(self.replicas, math.ceil(min(self._busy_workers, busy_workers) / _UTILISATION))
         wanted = self._highest_recent(now, max(need, self.replicas) if is_blind else need)
+        if is_behind:
+            wanted = max(wanted, self.replicas)
         if self.replicas and now - self._active_at <= self.settings.scale_to_zero_delay_seconds:
             wanted = max(wanted, 1)
 
@@ -138,15 +147,27 @@ class Scaler:
             sum(max(0, new.completed - old.completed) for new, old in pairs),
         )
 
-    def _need_to_catch_up(self, requests: int, *, is_standing: bool) -> int:
+    def _busyness(self, worker: WorkerDemand) -> float:
+        """An engine may have a limit that it does not declare. Its queue then shows how full it is."""
+        return min(1, max(worker.fullness, worker.waiting / (self.settings.target_queue_depth + 1)))
+
+    def _is_behind(self, now: float, queued: int) -> bool:
+        limit = self.settings.target_queue_depth * len(self.workers)
+        if queued <= limit:
+            self._short_queue_at = now
+        in_prefill = sum(worker.waiting for worker in self.workers if worker.fullness < _UTILISATION)
+        return queued - in_prefill > limit or now - self._short_queue_at > _PREFILL_S
+
+    def _need_to_catch_up(self, queued: int, running: int, *, is_standing: bool) -> int:
         """The whole fleet, so workers that are still loading count towards it."""
         if self._concurrency is None:
             return max(1, self.replicas)
-        to_hold_them_all = math.ceil(requests / (self._concurrency + self.settings.target_queue_depth))
+        to_hold_them_all = math.ceil((queued + running) / (self._concurrency + self.settings.target_queue_depth))
         rate = self._speed.requests_per_s()
         ready = len(self.workers)
         # A backlog grows for as long as new workers load, so alone it would ask for far too many.
-        to_keep_up = math.ceil(self._arrivals_per_s / rate / _UTILISATION) if rate else 2 * ready
+        needed_per_s = max(self._arrivals_per_s / _UTILISATION, queued / _BACKLOG_S)
+        to_keep_up = math.ceil(needed_per_s / rate) if rate else 2 * ready
         return max(1, ready, to_hold_them_all if is_standing else min(to_hold_them_all, to_keep_up))
 
     def _highest_recent(self, now: float, need: int) -> int:

@@ -37,8 +37,12 @@ rules:
     resources: [pods]
     verbs: [list, watch, patch]
   - apiGroups: [""]
-    resources: [secrets, events]
+    resources: [secrets]
     verbs: [create]
+  # list is for the mounts that fail, which a pod's status does not show.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -70,7 +70,7 @@ def base_pod(
         # A Service named vllm would set VLLM_PORT, which vLLM reads.
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "terminationGracePeriodSeconds": DRAIN_TIMEOUT_S + _EXIT_MARGIN_S,
+        "terminationGracePeriodSeconds": DRAIN_TIMEOUT_S[component] + _EXIT_MARGIN_S,
     }
     if not defaults.etcd_secret:
         return pod

@@ -52,6 +52,9 @@ def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) 
         container["volumeMounts"].append({"name": "models", "mountPath": "/models", "readOnly": True})
     if settings.gpus:
         additions["tolerations"] = [{"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+    else:
+        # vLLM's image asks NVIDIA's runtime for all of a node's GPUs, which belong to other pods.
+        container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
     pod = overlay(base_pod(resource, "worker", defaults, image, arguments), additions)
     # A new worker cannot start before an old one has freed its GPU, unless one happens to be spare.
     return deployment(resource, "worker", pod, settings, replicas=replicas, surge=not settings.gpus)

@@ -45,7 +45,7 @@ class Node:
         self._registry = registry
         self._is_registered = False
         self._stop = asyncio.Event()
-        self._drain_timeout_s: float = DRAIN_TIMEOUT_S
+        self._drain_timeout_s: float = DRAIN_TIMEOUT_S["frontend" if fleet else "worker"]
         self._draining: asyncio.Timeout | None = None
         app = base_app(self._is_ready, metrics)
         if fleet:

@@ -14,8 +14,6 @@ from warmroute_operator.scaling import starting_replicas
 
 def main(arguments: argparse.Namespace) -> None:
     resource = read_resource(arguments.file)
-    manifests = children(
-        resource, pod_defaults(arguments), workers=starting_replicas(resource.spec, 0), is_degraded=False
-    )
+    manifests = children(resource, pod_defaults(arguments), workers=starting_replicas(resource.spec, 0))
     # Through JSON, because YAML would write a dict that two manifests share as an anchor and an alias.
     yaml.safe_dump_all(json.loads(json.dumps(manifests)), sys.stdout, sort_keys=False)

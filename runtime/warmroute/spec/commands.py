@@ -9,8 +9,9 @@ HTTP_PORT = 8080
 # Signs a pool's registrations and authenticates its connections. Never a flag, which any user could read.
 POOL_KEY_VARIABLE = "WARMROUTE_POOL_KEY"
 API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"
-# How long a process that got SIGTERM goes on with its streams.
-DRAIN_TIMEOUT_S = 100
+# How long a process that got SIGTERM goes on with its streams. A worker's can move, and it holds a GPU. A frontend's
+# cannot, and one upgrade rolls both, so they may first have to wait out a cold start.
+DRAIN_TIMEOUT_S = {"worker": 100, "frontend": 1200}
 
 
 def frontend_arguments(spec: Spec, pool: str) -> list[str]:
