@@ -8,11 +8,10 @@ import statistics
 import sys
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from benchmarks.virtual_fleet import Outcome, Policy, Request, VirtualFleet, built_in
+from benchmarks.scaled_fleet import Outcome, Policy, Request, ScaledFleet, built_in
 from warmroute.protocol.demand import FrontendDemand
 from warmroute.spec.models import Autoscaling
 
@@ -50,7 +49,7 @@ def saturated_worker(trace: Sequence[Request]) -> tuple[float, float]:
         held.append(report.workers[0].running)
         return 1
 
-    outcome = VirtualFleet(one_worker, workers=1, start_s=0).run([replace(request, at_s=0) for request in trace[:2000]])
+    outcome = ScaledFleet(one_worker, workers=1, start_s=0).run([request._replace(at_s=0) for request in trace[:2000]])
     return len(outcome.queue_times_s) / outcome.gpu_s, statistics.mean(held)
 
 
@@ -80,11 +79,11 @@ def hpa(per_worker: float, settings: Autoscaling) -> Policy:
 
 def workloads(trace: Sequence[Request], factor: int) -> dict[str, list[Request]]:
     length_s = trace[-1].at_s / factor
-    fast = [replace(request, at_s=request.at_s / factor) for request in trace]
+    fast = [request._replace(at_s=request.at_s / factor) for request in trace]
     return {
         "Sped up": fast,
-        "Sped up, repeated": [replace(r, at_s=r.at_s + lap * length_s) for lap in range(factor) for r in fast],
-        "Multiplied": [replace(r, at_s=r.at_s + copy / factor) for r in trace for copy in range(factor)],
+        "Sped up, repeated": [r._replace(at_s=r.at_s + lap * length_s) for lap in range(factor) for r in fast],
+        "Multiplied": [r._replace(at_s=r.at_s + copy / factor) for r in trace for copy in range(factor)],
     }
 
 
@@ -117,7 +116,7 @@ def main() -> None:
             "warmroute": (built_in(settings, 1), 1),
         }
         for name, (policy, workers) in policies.items():
-            print(row(workload, name, VirtualFleet(policy, workers=workers, start_s=START_S).run(requests)), flush=True)
+            print(row(workload, name, ScaledFleet(policy, workers=workers, start_s=START_S).run(requests)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 compile() {
   uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate "$@"
 }
-compile "$@" --extra operator --extra dev -o requirements/dev.lock
+compile "$@" --extra operator --extra plots --extra dev -o requirements/dev.lock
 compile "$@" --constraint requirements/dev.lock -o requirements/base.lock
 compile "$@" --constraint requirements/dev.lock --extra operator -o requirements/operator.lock
 # torch is left out with all that it needs: which build to install depends on the machine.

@@ -2,9 +2,10 @@
 
 import pytest
 
-from benchmarks.virtual_fleet import Request, VirtualFleet, built_in
-from warmroute.engines.sim.scheduler import StepTime
+from benchmarks.scaled_fleet import Request, ScaledFleet, built_in
+from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.demand import FrontendDemand, WorkerDemand
+from warmroute.protocol.frames import Rates
 from warmroute.spec.models import Autoscaling
 from warmroute_operator.scaling import Scaler, deletion_cost
 
@@ -31,7 +32,7 @@ def steady_load(workers, seconds):
 
 
 def fleet(policy, workers, start_s):
-    return VirtualFleet(policy, workers=workers, start_s=start_s, max_running=4, step_time=StepTime(0.2, 0, 0))
+    return ScaledFleet(policy, workers=workers, start_s=start_s, hardware=Hardware(Rates(0.2, 0, 0), max_running=4))
 
 
 def test_the_first_request_wakes_a_worker_at_once_and_the_decision_has_its_numbers():

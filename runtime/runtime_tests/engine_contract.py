@@ -3,7 +3,7 @@
 import asyncio
 
 from runtime_tests.stack import events, text_of, until
-from warmroute.protocol.frames import Load
+from warmroute.routing.load import LoadBook
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -33,7 +33,7 @@ class EngineContract:
         async with served.stream("Count to a thousand: 1, 2,", max_tokens=400, **GREEDY) as response:
             await anext(events(response))
 
-        await until(lambda: worker.load() == Load())
+        await until(lambda: worker.load == LoadBook())
         assert text_of(await served.complete(max_tokens=2, **GREEDY))
 
 

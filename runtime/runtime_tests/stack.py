@@ -33,9 +33,9 @@ def sim(*args):
 class Puppet(Engine):
     """Yields what the test feeds it: bytes as tokens, an exception to raise, or None to end."""
 
-    def __init__(self, *feed, card=CARD, max_running=8):
+    def __init__(self, *feed, card=CARD, max_running=8, has_kv_events=False):
         self.card = card
-        self.info = EngineInfo(16, 1000, max_running, has_kv_events=False)
+        self.info = EngineInfo(16, 1000, max_running, has_kv_events)
         self.requests = []
         self.open_streams = 0
         self._feed = asyncio.Queue()
@@ -122,9 +122,9 @@ class Stack:
         self.records = dict(records)
         self._listings.put_nowait(list(self.records.values()))
 
-    def start_worker(self, engine, *, name="m", key=KEY):
+    def start_worker(self, engine, *, name="m", key=KEY, port=0):
         worker = Worker(engine, new_worker_id("w"), key)
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server(("127.0.0.1", port))
         self._tasks[worker.id] = asyncio.create_task(worker.run(listener))
         self.list(
             self.records | {worker.id: ModelRecord(worker.id, *listener.getsockname(), name, engine.card.digest())}
@@ -166,3 +166,7 @@ def text_of(response):
 def worker_of(response):
     assert response.status_code == 200, response.text
     return response.headers["x-warmroute-worker"]
+
+
+def cached_tokens(response):
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -1,4 +1,4 @@
-"""Routing, queueing and recovery, with several workers behind a frontend."""
+"""Queueing and recovery, with several workers behind a frontend."""
 
 import asyncio
 from collections import Counter
@@ -6,14 +6,11 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until, worker_of
+from runtime_tests.stack import CARD, Puppet, Stack, cached_tokens, events, sim, text_of, until, worker_of
 from warmroute.engines.engine import EngineDiedError
 from warmroute.frontend import fleet
 from warmroute.protocol.frames import Load
-
-
-def cached_tokens(response):
-    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+from warmroute.routing.load import LoadBook
 
 
 async def rest_of(stream):
@@ -22,45 +19,6 @@ async def rest_of(stream):
 
 def joined(chunks):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk != "[DONE]")
-
-
-async def test_each_conversation_returns_to_its_worker_and_the_hit_rates_agree(stack):
-    workers = [await stack.add_worker(sim()) for _ in range(3)]
-    first = {letter: await stack.complete(letter * 100) for letter in "abc"}
-
-    for letter in "cab":
-        second = await stack.complete(letter * 100 + text_of(first[letter]) + "?")
-        assert (worker_of(second), cached_tokens(second)) == (worker_of(first[letter]), 112)
-
-    assert {worker_of(response) for response in first.values()} == {worker.id for worker in workers}
-    for worker in workers:
-        assert stack.metric("kv_hit_rate", worker=worker.id) == 112 / 217
-        assert stack.metric("kv_predicted_hit_rate", worker=worker.id) == 112 / 217
-    assert stack.metric("time_to_first_token_seconds_count") == stack.metric("queue_time_seconds_count") == 6
-    assert stack.metric("time_between_tokens_seconds_count") == 6 * 15
-
-
-async def test_a_salt_keeps_prefixes_apart_in_the_engine_and_in_the_router(stack):
-    worker = await stack.add_worker(sim())
-
-    hits = [cached_tokens(await stack.complete("x" * 40, cache_salt=salt)) for salt in ("a", "b", None, "a")]
-
-    assert hits == [0, 0, 0, 32]
-    assert stack.metric("predicted_cached_tokens_total", worker=worker.id) == 32
-
-
-async def test_a_frontend_that_joins_late_knows_the_caches_and_the_other_frontends_load(stack):
-    await stack.add_worker(sim())
-    await stack.add_worker(sim())
-    homes = {letter: worker_of(await stack.complete(letter * 100)) for letter in "ab"}
-    busy = await stack.add_worker(Puppet(b"."), name="busy")
-
-    async with Stack() as late, stack.stream("12345", model="busy"):
-        late.list(stack.records)
-        await until(lambda: len(late.connected()) == 3)
-
-        assert {letter: worker_of(await late.complete(letter * 100)) for letter in "ba"} == homes
-        assert late.connected()[busy.id].load() == stack.connected()[busy.id].load() == Load(streams=1, held_tokens=6)
 
 
 async def test_at_zero_workers_a_request_waits_and_is_answered(stack):
@@ -127,7 +85,7 @@ async def test_clients_that_leave_at_any_stage_free_the_engine_and_the_counters(
     await until(lambda: stack.metric("queue_depth") == stack.metric("requests_in_flight") == engine.open_streams == 0)
 
     await until(lambda: worker.load() == Load())
-    assert (stack.connected()[worker.id].load(), stack.model.waiting_bytes) == (Load(), 0)
+    assert (stack.connected()[worker.id].load, stack.model.waiting_bytes) == (LoadBook(), 0)
 
 
 async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):

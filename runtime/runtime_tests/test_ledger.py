@@ -14,7 +14,7 @@ TOKENS = list(range(8))
 
 def matched(*events, salt=None, adapter=None):
     """How many of TOKENS a frontend takes to be cached, which must be the same from deltas as from a snapshot."""
-    ledger = CacheLedger(4)
+    ledger = CacheLedger(4, max_blocks=100)
     results = []
     for changes in (ledger.apply(events), [ledger.snapshot()]):
         index = PrefixIndex(EngineInfo(4, 100, 1, has_kv_events=True))
@@ -73,3 +73,9 @@ def test_salt_and_adapter_are_read_from_an_event_in_vllms_shape():
 
     assert matched(event, salt="tenant", adapter="legal") == 8
     assert matched(event, salt="tenant") == matched(event, adapter="legal") == matched(event) == 0
+
+
+def test_an_engine_that_reports_no_evictions_does_not_fill_the_ledger():
+    others = [BlockStored([n], [n] * 4, 4) for n in range(100)]
+
+    assert (matched(BOTH, *others), matched(*others, BOTH)) == (0, 8)

@@ -1,41 +1,20 @@
-"""The router's decisions, which need no network and no clock."""
+"""Which worker the router chooses."""
 
+import logging
 from collections import Counter
-from random import Random
 
 import pytest
 
-from warmroute.protocol.frames import CacheChange, EngineInfo, Load, Step
-from warmroute.routing.admission import MAX_QUEUED_PREFILL_TOKENS
-from warmroute.routing.load import HitCounter
-from warmroute.routing.policies import make_picker
-from warmroute.routing.router import Router
-from warmroute.routing.workers import Prefix, WorkerState
+from runtime_tests.routers import cache, fleet, place, prompt, report
+from warmroute.protocol.frames import Load, Rates
 
-
-def fleet(names, policy="kv", *, blocks=100_000, max_running=256, events=True):
-    router = Router(make_picker(policy, Random(0)))
-    router.workers = {name: WorkerState(name, EngineInfo(16, blocks, max_running, events)) for name in names}
-    return router
-
-
-def prompt(*runs):
-    return Prefix([token for token, length in runs for _ in range(length)], None)
-
-
-def place(router, prefix):
-    router.submit(object(), prefix)
-    return next((placement for _, placement in router.place()), None)
-
-
-def cache(worker, prefix, block_size=16, **step):
-    worker.apply(Step(cache_changes=[CacheChange(block_size, stored=prefix.hashes(block_size))], **step))
+SLOW = Rates(24e-3, 132e-6, 172e-9)
 
 
 def test_the_longest_cached_prefix_wins_whatever_each_workers_block_size():
     router = fleet("abc")
-    cache(router.workers["a"], prompt((1, 48)))
-    cache(router.workers["b"], prompt((1, 64)), block_size=32)
+    cache(router.workers["a"], prompt((1, 49)))
+    cache(router.workers["b"], prompt((1, 65)), block_size=32)
     # The same tokens, but not as a prefix.
     cache(router.workers["c"], prompt((2, 16), (1, 84)))
 
@@ -46,76 +25,93 @@ def test_the_longest_cached_prefix_wins_whatever_each_workers_block_size():
 
 def test_the_last_token_is_never_predicted_to_be_cached():
     router = fleet("a")
-    cache(router.workers["a"], prompt((1, 64)))
+    cache(router.workers["a"], prompt((1, 100)))
 
     assert place(router, prompt((1, 64))).prefill_tokens == 16
 
 
-@pytest.mark.parametrize(("backlog", "chosen"), [(4000, "a"), (12_000, "b")])
+@pytest.mark.parametrize(("backlog", "chosen"), [(1200, "a"), (12_000, "b")])
 def test_a_cached_prefix_is_worth_a_short_backlog_but_not_a_long_one(backlog, chosen):
     router = fleet("ab")
-    cache(router.workers["a"], prompt((1, 1024)), foreign_load=Load(streams=1, queued_prefill_tokens=backlog))
+    cache(router.workers["a"], prompt((1, 1025)), foreign_load=Load(streams=1, queued_prefill_tokens=backlog))
 
     assert place(router, prompt((1, 1100))).worker.id == chosen
 
 
-def test_simultaneous_requests_with_a_cold_prefix_compute_it_once():
-    router = fleet("abcd")
+@pytest.mark.parametrize(("now", "chosen"), [(0, "b"), (0.35, "a"), (5, "b")])
+def test_a_backlog_counts_less_as_it_nears_its_end_and_more_once_it_is_late(now, chosen):
+    router = fleet("ab")
+    report(router.workers["a"], foreign_load=Load(streams=1, queued_prefill_tokens=12_000))
+    report(router.workers["b"], now, foreign_load=Load(streams=1, queued_prefill_tokens=6000))
 
-    placements = [place(router, prompt((1, 4096), (n, 10))) for n in range(2, 6)]
-
-    assert [placement.prefill_tokens for placement in placements] == [4106, 10, 10, 10]
+    assert place(router, prompt((1, 100)), now).worker.id == chosen
 
 
-def test_one_hot_prefix_loads_no_worker_over_one_and_a_half_times_the_mean():
-    router = fleet("abcd")
+@pytest.mark.parametrize("length", [4096, 40_000])
+def test_eight_simultaneous_requests_with_a_cold_prefix_do_not_each_compute_it(length):
+    router = fleet("abcdefgh")
 
-    counts = Counter(place(router, prompt((1, 2048), (n, 20))).worker.id for n in range(2, 202))
+    placements = [place(router, prompt((1, length), (n, 10))) for n in range(2, 10)]
+
+    assert sum(placement.prefill_tokens > length for placement in placements) <= 2
+
+
+@pytest.mark.parametrize("frontends", [1, 4])
+@pytest.mark.parametrize("length", [100, 2048, 12_000])
+def test_one_hot_prefix_is_spread_even_before_frontends_hear_of_each_other(frontends, length):
+    routers = [fleet("abcd") for _ in range(frontends)]
+
+    counts = Counter(place(routers[n % frontends], prompt((1, length), (n, 20))).worker.id for n in range(2, 202))
 
     assert max(counts.values()) <= 1.5 * 200 / 4
 
 
-def test_without_events_the_index_is_an_lru_cache_of_what_was_computed():
-    router = fleet("a", blocks=5, events=False)
-    for token, computed in ((1, True), (2, True), (3, False)):
-        placement = place(router, prompt((token, 48)))
-        if computed:
-            placement.add_output(1)
-        placement.close()
+def test_a_slow_worker_gets_fewer_requests_and_is_tried_again_when_its_report_is_old():
+    router = fleet("abc")
+    for name, rates in zip("abc", (SLOW, Rates(), Rates()), strict=True):
+        report(router.workers[name], rates=rates)
 
-    assert [router.workers["a"].offer(prompt((token, 49))).new_tokens for token in (1, 2, 3)] == [17, 1, 49]
+    def counts(now):
+        placements = [place(router, prompt((n, 500)), now) for n in range(12)]
+        for placement in placements:
+            placement.close()
+        return Counter(placement.worker.id for placement in placements)
 
-
-def test_a_reset_forgets_a_workers_blocks():
-    worker = fleet("a").workers["a"]
-    cache(worker, prompt((1, 64)))
-
-    worker.apply(Step(cache_changes=[CacheChange(16, reset=True)]))
-
-    assert worker.offer(prompt((1, 65))).new_tokens == 65
+    assert counts(1) == {"b": 6, "c": 6}
+    assert counts(100) == {"a": 4, "b": 4, "c": 4}
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        Step(foreign_load=Load(streams=256)),
-        Step(foreign_load=Load(streams=1, queued_prefill_tokens=MAX_QUEUED_PREFILL_TOKENS)),
-        Step(foreign_load=Load(streams=1), kv_usage=0.99999),
-        Step(draining=True),
-    ],
-)
-def test_requests_wait_in_order_until_the_worker_has_room(step):
-    router = fleet("a")
-    router.workers["a"].apply(step)
-    for ticket in ("second", "withdrawn", "third"):
-        router.submit(ticket, prompt((1, 100)))
-    router.submit("first", prompt((1, 100)), first=True)
-    router.withdraw("withdrawn")
-    assert list(router.place()) == []
+def test_noise_in_the_rates_does_not_pull_a_request_from_its_prefix():
+    router = fleet("ab")
+    cache(router.workers["a"], prompt((1, 33)), rates=Rates(step_s=7e-3))
+    report(router.workers["b"], rates=Rates(step_s=5e-3))
 
-    router.workers["a"].apply(Step())
+    assert place(router, prompt((1, 40))).worker.id == "a"
 
-    assert [ticket for ticket, _ in router.place()] == ["first", "second", "third"]
+
+def test_the_overlap_of_a_distrusted_worker_counts_for_nothing():
+    router = fleet("ab")
+    liar = router.workers["a"]
+    cache(liar, prompt((1, 2000)))
+    cache(router.workers["b"], prompt((1, 1200)))
+    assert place(router, prompt((1, 2000))).worker.id == "a"
+
+    for _ in range(8):
+        liar.check_hit(predicted_tokens=1000, measured_tokens=0)
+
+    assert place(router, prompt((1, 2000))).worker.id == "b"
+
+
+def test_the_debug_line_has_each_candidates_overlap_and_cost(caplog):
+    router = fleet("ab")
+    cache(router.workers["b"], prompt((1, 97)), foreign_load=Load(streams=2, queued_prefill_tokens=7))
+
+    with caplog.at_level(logging.DEBUG):
+        place(router, prompt((1, 100)))
+
+    (line,) = caplog.messages
+    assert line.startswith("100 tokens of priority 0 go to b after 0.000 s: b cost=")
+    assert "overlap=96 streams=2 owed=7; a cost=" in line
 
 
 def test_round_robin_takes_turns():
@@ -127,7 +123,7 @@ def test_round_robin_takes_turns():
 @pytest.mark.parametrize(("policy", "used"), [("kv", "a"), ("least-loaded", "b"), ("random", "ab")])
 def test_only_the_kv_policy_follows_the_cache(policy, used):
     router = fleet("ab", policy)
-    cache(router.workers["a"], prompt((1, 96)), foreign_load=Load(streams=1))
+    cache(router.workers["a"], prompt((1, 97)), foreign_load=Load(streams=1))
     chosen = set()
     for _ in range(20):
         placement = place(router, prompt((1, 99)))
@@ -135,11 +131,3 @@ def test_only_the_kv_policy_follows_the_cache(policy, used):
         placement.close()
 
     assert chosen == set(used)
-
-
-def test_the_hit_rate_follows_the_last_thousand_requests_and_the_totals_all():
-    counter = HitCounter()
-    for cached in [0] * 1000 + [5] * 1000:
-        counter.add(prompt_tokens=10, cached_tokens=cached)
-
-    assert (counter.hits.rate, counter.hits.cached_tokens, counter.hits.prompt_tokens) == (0.5, 5000, 20_000)

@@ -4,31 +4,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmroute.engines.sim.blocks import BlockCache
-from warmroute.engines.sim.scheduler import Job, Scheduler, StepTime
-from warmroute.protocol.frames import EngineInfo
+from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
+from warmroute.protocol.frames import EngineInfo, Rates
 from warmroute.routing.hashing import block_hashes, root_hash
 from warmroute.routing.index import PrefixIndex
 from warmroute.routing.ledger import CacheLedger
 
 
 def engine(blocks, *, max_running=8, max_batch_tokens=1000):
-    cache = BlockCache(4, blocks)
-    time = StepTime(base_s=1, per_prefill_token_s=0.1, per_held_token_s=0.01)
-    return cache, Scheduler(cache, max_running=max_running, max_batch_tokens=max_batch_tokens, step_time=time)
+    scheduler = Scheduler(Hardware(Rates(1, 0.1, 0.01), 4 * blocks, 4, max_running, max_batch_tokens))
+    return scheduler.cache, scheduler
 
 
 def job(prompt, outputs=1, salt=None):
-    return Job(prompt, salt, lambda context: (len(context) % 2, len(context) + 1 == len(prompt) + outputs))
+    return Job(prompt, salt, outputs, lambda context, count: [(len(context) + n) % 2 for n in range(count)])
 
 
-def run(scheduler, *jobs):
+def run(scheduler, *jobs, horizon_s=0):
     """The duration of each step."""
     for each in jobs:
         scheduler.add(each)
     durations = []
     while not scheduler.is_idle:
-        batch = scheduler.plan()
+        batch = scheduler.plan(horizon_s)
         assert batch.chunks
         scheduler.complete(batch)
         durations.append(batch.duration_s)
@@ -68,6 +66,15 @@ def test_running_requests_share_blocks():
     assert cache.free_blocks == 10 - 2 - 3
 
 
+def test_requests_in_one_step_compute_their_common_prefix_once():
+    _, scheduler = engine(10)
+    jobs = [job([1] * 8 + [token]) for token in (2, 3, 4)]
+
+    run(scheduler, *jobs)
+
+    assert [each.cached_tokens for each in jobs] == [0, 8, 8]
+
+
 def test_a_long_prompt_is_computed_in_chunks_and_a_cached_one_is_quicker():
     _, scheduler = engine(100, max_batch_tokens=10)
 
@@ -88,6 +95,17 @@ PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=20)
 SALTS = st.sampled_from([None, "salt"])
 
 
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 40)), min_size=1, max_size=5), st.integers(2, 100))
+def test_merged_steps_take_as_long_and_say_the_same_as_single_ones(lengths, horizon_s):
+    outcomes = []
+    for horizon in (0, horizon_s):
+        jobs = [job([token] * prompt, outputs) for token, (prompt, outputs) in enumerate(lengths, 2)]
+        _, scheduler = engine(100, max_running=3, max_batch_tokens=16)
+        outcomes.append((round(sum(run(scheduler, *jobs, horizon_s=horizon)), 6), [each.token_ids for each in jobs]))
+
+    assert outcomes[0] == outcomes[1]
+
+
 @given(
     st.lists(st.tuples(PROMPTS, st.integers(1, 12), SALTS, st.integers(0, 4), st.booleans()), min_size=1, max_size=12),
     st.data(),
@@ -106,7 +124,7 @@ def test_the_index_predicts_every_hit_and_no_block_leaks(arrivals, data):
     run(scheduler)
     assert cache.free_blocks == 10
 
-    ledger, index = CacheLedger(4), PrefixIndex(EngineInfo(4, 10, 3, has_kv_events=True))
+    ledger, index = CacheLedger(4, max_blocks=100), PrefixIndex(EngineInfo(4, 10, 3, has_kv_events=True))
     for each in jobs:
         for change in ledger.apply(cache.take_events()):
             index.apply(change)

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from warmroute import __version__
+from warmroute.cli import values
+from warmroute.engines.flags import count, duration
+from warmroute.engines.sim.scheduler import Hardware
 
 _POLICIES = ("kv", "round-robin", "least-loaded", "random")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -39,19 +42,17 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
         self.flags += [name, *aliases]
 
-    def choice(self, name: str, choices: Sequence[str], *, help: str, default: str) -> None:
+    def switch(self, name: str, *, help: str) -> None:
+        self.add_argument(name, help=help, action="store_true")
+        self.flags.append(name)
+
+    def choice(self, name: str, choices: Sequence[str], *, help: str, default: str | None) -> None:
         def check(value: str) -> str:
             if value not in choices:
                 raise argparse.ArgumentTypeError(f"{value!r} is not one of {', '.join(choices)}")
             return value
 
         self.flag(name, help=help, default=default, type=check, metavar="|".join(choices))
-
-
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) <= 65535):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
 
 
 def _add_host(command: _Parser) -> None:
@@ -75,6 +76,37 @@ def _add_pod_settings(command: _Parser) -> None:
         )
 
 
+def _add_simulation(command: _Parser) -> None:
+    command.add_argument("trace", metavar="TRACE", help="a trace in Mooncake's format, or chat, agents, rag or unique")
+    whole: dict[str, Any] = {"type": count, "metavar": "N"}
+    several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}
+    command.flag("--workers", help="how many workers", default="8", **whole)
+    command.flag("--speed", help="multiplies the rate of requests; several values give a curve", **several)
+    command.flag("--requests", help="replay only the first N (default: a whole trace, 4000 of a workload)", **whole)
+    command.flag("--policy", help="the policies to compare (default: all)", type=values.names, metavar="NAME,...")
+    command.flag("--target", help="search for a limit, such as ttft_p90=2", type=values.latency_target, metavar="LIMIT")
+    command.choice(
+        "--search", ("load", "workers"), help="the highest load (the default) or fewest workers", default=None
+    )
+    command.switch("--json", help="print JSON, not a table")
+    command.flag("--plot", help="draw the results in a .png, .svg or .pdf file", type=Path, metavar="FILE")
+    command.flag("--seed", help="for the built-in workloads, and for ties", default="0", type=int, metavar="N")
+    command.flag("--trace-block-size", help="the tokens that one of a trace's hash_ids covers", default="512", **whole)
+    command.flag("--worker-speeds", help="for mixed GPUs: workers take these speeds in turn", **several)
+    command.flag("--cache-tokens", help="a worker's KV cache", default=str(Hardware.cache_tokens), **whole)
+    command.flag("--block-size", help="smaller blocks take longer to simulate", default="64", **whole)
+    command.flag("--max-num-seqs", help="the requests in a step", default=str(Hardware.max_running), **whole)
+    command.flag(
+        "--max-num-batched-tokens", help="the tokens in a step", default=str(Hardware.max_batch_tokens), **whole
+    )
+    for name, meaning, default in (
+        ("--step-ms", "a step's fixed time", Hardware.rates.step_s * 1e3),
+        ("--prefill-us-per-token", "added for each prompt token computed", Hardware.rates.prefill_token_s * 1e6),
+        ("--kv-ns-per-token", "added for each token attended to", Hardware.rates.held_token_s * 1e9),
+    ):
+        command.flag(name, help=meaning, default=f"{default:g}", type=duration, metavar="X")
+
+
 def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="warmroute", description="LLM serving that routes each request to its cached prefix.")
     parser.add_argument("--version", action="version", version=f"warmroute {__version__}")
@@ -88,15 +120,21 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     up = command("up", "Run an LLMDeployment file on this machine, with no cluster and no etcd.")
     up.add_argument("file", type=Path, metavar="FILE")
     _add_host(up)
-    up.flag("--http-port", help="the port of the API; 0 picks a free one", default="8080", type=_port, metavar="N")
+    up.flag(
+        "--http-port", help="the port of the API; 0 picks a free one", default="8080", type=values.port, metavar="N"
+    )
 
     usage = "warmroute run [in=IN] [out=OUT] [flags] [-- engine arguments]"
     run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_RUN_HELP)
     run.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
     run.flag("--name", "--model-name", help="the name that clients use (default: the model)")
     _add_host(run)
-    run.flag("--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=_port, metavar="N")
-    run.flag("--worker-port", help="the port that frontends connect to (default: a free one)", type=_port, metavar="N")
+    run.flag(
+        "--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=values.port, metavar="N"
+    )
+    run.flag(
+        "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
+    )
     run.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
     _add_etcd(run, "http://127.0.0.1:2379")
     run.flag(
@@ -111,11 +149,13 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     operator.flag("--namespace", help="watch only these, with commas between (default: all)", metavar="NS")
     operator.flag("--lease", help="in a pod: act only while holding this Lease", metavar="NAMESPACE/NAME")
     _add_pod_settings(operator)
-    operator.flag("--health-port", help="serve /healthz here, on every address", type=_port, metavar="N")
+    operator.flag("--health-port", help="serve /healthz here, on every address", type=values.port, metavar="N")
 
     render = command("render", "Check an LLMDeployment file, and print the manifests that it becomes.")
     render.add_argument("file", type=Path, metavar="FILE")
     _add_pod_settings(render)
+
+    _add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
 
     for name in ("up", "run", "operator"):
         commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")

@@ -33,7 +33,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (  # noqa: SIM905
             "allowed_token_ids audio bad_words chat_template continue_final_message documents echo functions "
-            "guided_choice guided_grammar guided_json guided_regex logprobs priority prompt_embeds prompt_logprobs "
+            "guided_choice guided_grammar guided_json guided_regex logprobs prompt_embeds prompt_logprobs "
             "reasoning_effort return_token_ids structured_outputs suffix tools top_logprobs truncate_prompt_tokens "
             "thinking_token_budget use_beam_search verbosity web_search_options"
         ).split(),
@@ -70,6 +70,7 @@ class Body(_Lenient):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    priority: _Int64 = 0
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)

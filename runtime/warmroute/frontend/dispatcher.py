@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -10,12 +11,15 @@ from warmroute.frontend.stream import Stream
 from warmroute.frontend.timings import Timings
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.errors import Fault, RequestError
-from warmroute.protocol.frames import Cancel, Step, Submit
+from warmroute.protocol.frames import Cancel, Resync, Step, Submit
+from warmroute.protocol.requests import Delta
 from warmroute.routing.policies import Picker
 from warmroute.routing.router import Placement, Router
 from warmroute.routing.workers import Prefix, WorkerState
 
 _log = logging.getLogger(__name__)
+# The head of the queue can change while no worker gains room. Trying it on every frame would cost too much.
+_RETRY_S = 0.05
 
 
 class SupersededError(RequestError):
@@ -38,6 +42,7 @@ class Dispatcher:
         self.is_superseded = False
         self._limits = limits
         self._links: dict[str, _Link] = {}
+        self._dispatched_at = 0.0
         self._queue_time = timings.queue.labels(model_name)
         self._first_token_time = timings.first_token.labels(model_name)
         self._between_tokens_time = timings.between_tokens.labels(model_name)
@@ -54,17 +59,17 @@ class Dispatcher:
         del self.router.workers[worker.id], self._links[worker.id]
         if streams:
             _log.warning("lost worker %s: moving its %d streams", worker.id, len(streams))
-        for stream in reversed(streams):
+        for stream in streams:
             stream.moves += 1
             self._moves.inc()
             if stream.moves > self._limits.moves:
                 stream.fail(RequestError(f"{stream.moves} workers were lost on this request", fault=Fault.UNAVAILABLE))
             else:
-                request = stream.request
-                self._queue(stream, Prefix(request.token_ids + stream.output_ids, request.cache_salt), first=True)
+                prefix = Prefix(stream.request.token_ids + stream.output_ids, stream.request.cache_salt)
+                self._queue(stream, prefix, priority=-math.inf)
 
-    def submit(self, stream: Stream, prefix: Prefix) -> None:
-        self._queue(stream, prefix, first=False)
+    def submit(self, stream: Stream, prefix: Prefix, priority: int) -> None:
+        self._queue(stream, prefix, priority)
         self.dispatch()
 
     def cancel(self, stream: Stream) -> None:
@@ -74,36 +79,48 @@ class Dispatcher:
         self._dequeue(stream)
 
     def receive(self, worker: WorkerState, step: Step) -> None:
-        worker.apply(step)
-        streams = self._links[worker.id].streams
         now = time.monotonic()
+        worker.apply(step, now)
+        link = self._links[worker.id]
         # A stream is missing when its Cancel has crossed this frame.
         for delta in step.deltas:
-            if (stream := streams.get(delta.stream_id)) and stream.placement:
-                if tokens := len(delta.token_ids):
-                    stream.placement.add_output(tokens)
-                    if stream.last_output_at is None:
-                        self._first_token_time.observe(now - stream.arrived_at)
-                    else:
-                        self._between_tokens_time.observe((now - stream.last_output_at) / tokens)
-                    stream.last_output_at = now
-                stream.add(delta)
-                if delta.finish_reason:
-                    self._unplace(stream)
+            if (stream := link.streams.get(delta.stream_id)) and stream.placement:
+                self._deliver(stream, stream.placement, delta, now)
         for failure in step.failures:
-            if stream := streams.get(failure.stream_id):
+            if stream := link.streams.get(failure.stream_id):
                 self._unplace(stream)
                 stream.fail(RequestError(failure.message, fault=failure.fault, param=failure.param))
-        self.dispatch()
+        if worker.take_resync():
+            link.channel.send(Resync())
+        if worker.settle(now) or now - self._dispatched_at >= _RETRY_S:
+            self.dispatch()
 
     def dispatch(self) -> None:
+        self._dispatched_at = time.monotonic()
         if self.is_superseded:
             for stream in list(self.router.queue):
                 self._dequeue(stream)
                 stream.fail(SupersededError())
-        for stream, placement in self.router.place():
+        for stream, placement in self.router.place(self._dispatched_at):
             self._dequeue(stream)
             self._send(stream, placement)
+
+    def _deliver(self, stream: Stream, placement: Placement, delta: Delta, now: float) -> None:
+        if delta.cached_tokens is not None:
+            placement.worker.check_hit(predicted_tokens=placement.predicted_tokens, measured_tokens=delta.cached_tokens)
+        if tokens := len(delta.token_ids):
+            placement.add_output(tokens)
+            if stream.last_output_at is None:
+                stream.first_token_s = now - stream.arrived_at
+                self._first_token_time.observe(stream.first_token_s)
+            else:
+                self._between_tokens_time.observe((now - stream.last_output_at) / tokens)
+            stream.last_output_at = now
+        stream.add(delta)
+        if delta.finish_reason:
+            latency_s = now - stream.arrived_at
+            self.router.usual.add(len(stream.output_ids), first_token_s=stream.first_token_s or latency_s, latency_s=latency_s)
+            self._unplace(stream)
 
     def _send(self, stream: Stream, placement: Placement) -> None:
         if stream.first_worker_id is None:
@@ -114,8 +131,8 @@ class Dispatcher:
         link.streams[stream.id] = stream
         link.channel.send(Submit(stream.id, stream.request, placement.prefill_tokens, stream.output_ids))
 
-    def _queue(self, stream: Stream, prefix: Prefix, *, first: bool) -> None:
-        self.router.submit(stream, prefix, first=first)
+    def _queue(self, stream: Stream, prefix: Prefix, priority: float) -> None:
+        self.router.submit(stream, prefix, time.monotonic(), priority=priority)
         self._expire_in(stream, self._limits.queue_wait_s, waited_s=0)
 
     def _expire_in(self, stream: Stream, delay_s: float, *, waited_s: float) -> None:
@@ -129,7 +146,7 @@ class Dispatcher:
         stream.fail(RequestError(f"no worker had room within {waited_s:g} s: try again", fault=Fault.UNAVAILABLE))
 
     def _dequeue(self, stream: Stream) -> None:
-        self.router.withdraw(stream)
+        self.router.queue.remove(stream)
         if stream.wait_timer:
             stream.wait_timer.cancel()
             stream.wait_timer = None

@@ -107,7 +107,7 @@ class Exchange:
         # A prompt is hashed once, however many choices it has.
         prefixes = [Prefix(request.token_ids, request.cache_salt) for request in requests[::n]]
         for index, stream in enumerate(self._streams):
-            revision.dispatcher.submit(stream, prefixes[index // n])
+            revision.dispatcher.submit(stream, prefixes[index // n], self._body.priority)
 
     def _error(self) -> RequestError | None:
         return next((stream.error for stream in self._streams if stream.error), None)

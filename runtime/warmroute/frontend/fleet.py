@@ -115,7 +115,7 @@ class Fleet:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 welcome = await greet_worker(channel, self._key, record.worker_id, wants_card=known is None)
                 worker = WorkerState(record.worker_id, welcome.engine)
-                worker.apply(await channel.expect(Step))
+                worker.apply(await channel.expect(Step), time.monotonic())
             async with self._card_loading:
                 if known := model.revisions.get(record.card_digest, known):
                     encoder = known.encoder

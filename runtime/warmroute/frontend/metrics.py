@@ -14,7 +14,7 @@ _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 
 _PER_MODEL: list[tuple[str, str, Callable[[ServedModel], float]]] = [
     ("queue_depth", "Requests waiting for a worker", ServedModel.queue_depth),
-    ("requests_in_flight", "Requests on workers", lambda m: sum(worker.own_load.streams for worker in m.workers())),
+    ("requests_in_flight", "Requests on workers", lambda m: sum(worker.own_streams for worker in m.workers())),
     ("workers", "Connected workers that take requests", lambda m: sum(worker.is_accepting for worker in m.workers())),
 ]
 _PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
@@ -24,6 +24,10 @@ _PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
     (_Gauge, "kv_predicted_hit_rate", "The hit rate that this frontend expected", lambda w: w.predicted.hits.rate),
     (_Counter, "routed_tokens", "Prompt tokens that this frontend sent", lambda w: w.predicted.hits.prompt_tokens),
     (_Counter, "predicted_cached_tokens", "Those it expected to be cached", lambda w: w.predicted.hits.cached_tokens),
+    (_Gauge, "kv_index_trusted", "0 while the engine finds less than was predicted", lambda w: w.audit.is_trusted),
+    (_Counter, "kv_resyncs", "Snapshots of the cache that this frontend asked for", lambda w: w.resyncs),
+    (_Gauge, "prefill_seconds_per_token", "What the router takes it to be", lambda w: w.rates.prefill_token_s),
+    (_Gauge, "step_seconds", "What the router takes a decode step to last", lambda w: w.step_s),
 ]
 
 

@@ -26,6 +26,7 @@ class Stream:
         self.placement: Placement | None = None
         self.wait_timer: asyncio.TimerHandle | None = None
         self.first_worker_id: str | None = None
+        self.first_token_s: float | None = None
         self.last_output_at: float | None = None
         self.moves = 0
 

@@ -1,7 +1,8 @@
 """The messages on the one connection between a frontend and a worker.
 
 The worker opens with Challenge, the frontend answers Hello, the worker answers Welcome. From then on the frontend
-sends Submit and Cancel, and the worker sends Step. Readers ignore unknown fields, so a release may add optional ones.
+sends Submit, Cancel and Resync, and the worker sends Step. Readers ignore unknown fields, so a release may add
+optional ones.
 """
 
 from msgspec import Struct
@@ -20,6 +21,17 @@ class EngineInfo(Struct, frozen=True):
     total_blocks: int
     max_running: int
     has_kv_events: bool
+
+
+class Rates(Struct, frozen=True, array_like=True):
+    """What an engine step takes: a fixed time, and more for each token that it prefills or attends to.
+
+    The defaults estimate an 8B model on an H100.
+    """
+
+    step_s: float = 6e-3
+    prefill_token_s: float = 33e-6
+    held_token_s: float = 43e-9
 
 
 class Load(Struct, frozen=True, omit_defaults=True):
@@ -41,7 +53,7 @@ class Hits(Struct, frozen=True, omit_defaults=True):
 
 
 class CacheChange(Struct, frozen=True, omit_defaults=True):
-    """Blocks by our own hashes. With `reset`, `stored` is the whole cache."""
+    """Blocks by our own hashes. With `reset`, the blocks of earlier changes are gone."""
 
     block_size: int
     reset: bool = False
@@ -86,15 +98,23 @@ class Cancel(Struct, frozen=True, tag=True):
     stream_id: int
 
 
+class Resync(Struct, frozen=True, tag=True):
+    """Asks for a snapshot of the cache."""
+
+
 class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     # Only what other frontends sent: the receiver books its own requests, and sooner than any report could.
     foreign_load: Load = Load()
     kv_usage: float = 0.0
     hits: Hits = Hits()
+    # Only when the worker has learned something new.
+    rates: Rates | None = None
     draining: bool = False
     deltas: list[Delta] = []
     failures: list[Failure] = []
     cache_changes: list[CacheChange] = []
+    # How many changes this connection has carried, these included, so that a frontend notices a gap.
+    cache_sequence: int = 0
 
 
-Frame = Challenge | Hello | Welcome | Submit | Cancel | Step
+Frame = Challenge | Hello | Welcome | Submit | Cancel | Resync | Step

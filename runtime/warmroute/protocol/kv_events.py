@@ -1,5 +1,6 @@
 """Changes to an engine's KV cache, in the shape that vLLM publishes. Unknown fields are accepted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ EngineHash = Any
 
 class BlockStored(Struct, frozen=True, tag=True):
     block_hashes: list[EngineHash]
-    token_ids: list[int]
+    token_ids: Sequence[int]
     block_size: int
     parent_block_hash: EngineHash = None
     lora_name: str | None = None

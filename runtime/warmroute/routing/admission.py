@@ -1,26 +1,23 @@
 """Whether a worker has room. A request that would only wait inside an engine waits in the frontend instead."""
 
 from warmroute.protocol.demand import WorkerDemand
-from warmroute.routing.workers import Candidate, WorkerState
+from warmroute.routing.workers import WorkerState
 
 # Two of vLLM's default prefill chunks: one being computed and the next at hand.
 MAX_QUEUED_PREFILL_TOKENS = 16_384
 
 
-def has_room(candidate: Candidate) -> bool:
-    worker, load = candidate.worker, candidate.load
-    if not load.streams:
-        return True
-    free_tokens = (1 - worker.kv_usage) * worker.engine.total_blocks * worker.engine.block_size
-    return (
+def has_room(worker: WorkerState, new_tokens: int) -> bool:
+    load = worker.load
+    return not load.streams or (
         load.streams < worker.engine.max_running
         and load.queued_prefill_tokens < MAX_QUEUED_PREFILL_TOKENS
-        and load.queued_prefill_tokens + candidate.new_tokens <= free_tokens
+        and load.queued_prefill_tokens + new_tokens <= (1 - worker.kv_usage) * worker.capacity_tokens
     )
 
 
 def worker_demand(worker: WorkerState, host: str) -> WorkerDemand:
-    load = worker.load()
+    load = worker.load
     shares = (
         load.streams / worker.engine.max_running,
         load.queued_prefill_tokens / MAX_QUEUED_PREFILL_TOKENS,

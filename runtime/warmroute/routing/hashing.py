@@ -1,5 +1,6 @@
 """Our own block hashes. Each is chained to the one before, so it stands for the whole prefix up to its block."""
 
+import struct
 from array import array
 from collections.abc import Sequence
 
@@ -14,9 +15,9 @@ def root_hash(salt: str | None, adapter: str | None = None) -> int:
 
 def block_hashes(token_ids: Sequence[int], block_size: int, parent: int) -> list[int]:
     """One hash for each whole block."""
-    tokens = memoryview(array("I", token_ids))
-    hashes = []
-    for end in range(block_size, len(tokens) + 1, block_size):
-        parent = xxh3_64_intdigest(tokens[end - block_size : end], parent)
-        hashes.append(parent)
-    return hashes
+    tokens = array("I", token_ids)
+    blocks = struct.Struct(f"{tokens.itemsize * block_size}s" * (len(tokens) // block_size)).unpack_from(tokens)
+    hashes = [parent]
+    # `map` reads each seed from the list that it is extending, which keeps the whole loop out of the interpreter.
+    hashes.extend(map(xxh3_64_intdigest, blocks, hashes))
+    return hashes[1:]

@@ -1,50 +1,97 @@
 """A frontend's picture of which prefixes one worker holds."""
 
-from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from itertools import islice
+from sys import getsizeof
 
 from warmroute.protocol.frames import CacheChange, EngineInfo
 
+# With the 48 bytes of a hash, this bounds what a block costs. A set that has just grown can take up to 128.
+_MAX_TABLE_BYTES_PER_BLOCK = 96
+
 
 class PrefixIndex:
-    """Exact when the engine publishes events. Otherwise predicted: an LRU cache of what was sent there."""
+    """The blocks that the engine has reported, and those that requests in flight are about to add."""
 
     def __init__(self, engine: EngineInfo) -> None:
         self.block_size = engine.block_size
-        self._engine = engine
-        self._reported: set[int] = set()
-        self._predicted: OrderedDict[int, None] = OrderedDict()
-        # Blocks of requests in flight, which the engine holds or is about to, whatever its events have said so far.
-        self._provisional: Counter[int] = Counter()
+        self._blocks: set[int] | dict[int, None] = set()
+        self._provisional: set[int] = set()
 
     def __len__(self) -> int:
-        return len(self._reported) + len(self._predicted)
+        return len(self._blocks)
 
     def matched_blocks(self, hashes: Sequence[int]) -> int:
+        """How many of a prompt's first blocks are here."""
         for count, block in enumerate(hashes):
-            if block not in self._reported and block not in self._provisional and block not in self._predicted:
+            if block not in self._blocks and block not in self._provisional:
                 return count
         return len(hashes)
 
+    def estimate_blocks(self, hashes: Sequence[int], guess: int) -> int:
+        """The same by bisection, which takes two look-ups if the guess is right.
+
+        It can be too high where an engine has evicted the middle of a prefix, which one that evicts from the end does
+        not do.
+        """
+        blocks, provisional = self._blocks, self._provisional
+        low, high, probe = 0, len(hashes), guess
+        while low < high:
+            if not low <= probe < high:
+                probe = (low + high) // 2
+            if hashes[probe] in blocks or hashes[probe] in provisional:
+                low = probe + 1
+            else:
+                high, probe = probe, guess - 1
+        return low
+
     def apply(self, change: CacheChange) -> None:
+        assert isinstance(self._blocks, set)
         self.block_size = change.block_size
         if change.reset:
-            self._reported.clear()
-        self._reported.update(change.stored)
-        self._reported.difference_update(change.removed)
+            self._blocks.clear()
+        self._blocks.update(change.stored)
+        self._blocks.difference_update(change.removed)
+        if getsizeof(self._blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(self._blocks) + 16):
+            self._blocks = self._blocks.copy()
 
-    def hold(self, hashes: Sequence[int]) -> None:
-        self._provisional.update(hashes)
+    def hold(self, missing: Sequence[int]) -> None:
+        self._provisional.update(missing)
 
-    def release(self, hashes: Sequence[int], *, was_computed: bool) -> None:
-        for block in hashes:
-            self._provisional[block] -= 1
-            if not self._provisional[block]:
-                del self._provisional[block]
-        if was_computed and not self._engine.has_kv_events:
-            # Backwards, because engines evict the end of a prefix before its start.
-            for block in reversed(hashes):
-                self._predicted[block] = None
-                self._predicted.move_to_end(block)
-            while len(self._predicted) > self._engine.total_blocks:
-                self._predicted.popitem(last=False)
+    def release(self, missing: Sequence[int]) -> None:
+        self._provisional.difference_update(missing)
+
+    def note_computed(self, hashes: Sequence[int]) -> None:
+        """A prompt has been computed. The engine's events say so too, and better."""
+
+    def note_gap(self, *, was_too_hopeful: bool) -> None:
+        """The engine's hits have differed from ours for a while. A snapshot will follow."""
+
+
+class PredictedIndex(PrefixIndex):
+    """For an engine without events: an LRU cache of what was sent there, whose size follows the engine's hits."""
+
+    _blocks: dict[int, None]
+
+    def __init__(self, engine: EngineInfo) -> None:
+        super().__init__(engine)
+        self._blocks = {}
+        self._capacity = self._max_capacity = engine.total_blocks
+
+    def apply(self, change: CacheChange) -> None:
+        """Its snapshots are empty."""
+
+    def note_computed(self, hashes: Sequence[int]) -> None:
+        # Backwards, because engines evict the end of a prefix before its start.
+        for block in reversed(hashes):
+            self._blocks[block] = self._blocks.pop(block, None)
+        self._evict()
+
+    def note_gap(self, *, was_too_hopeful: bool) -> None:
+        wanted = len(self._blocks) // 2 if was_too_hopeful else 2 * self._capacity
+        self._capacity = min(self._max_capacity, max(self._max_capacity // 256, wanted))
+        self._evict()
+
+    def _evict(self) -> None:
+        for block in list(islice(self._blocks, max(0, len(self._blocks) - self._capacity))):
+            del self._blocks[block]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 
 from warmroute.protocol.frames import CacheChange
 from warmroute.protocol.kv_events import BlockRemoved, BlockStored, EngineHash, KvEvent
@@ -14,8 +15,9 @@ _INDEXED_MEDIA = (None, "GPU")
 
 
 class CacheLedger:
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, *, max_blocks: int) -> None:
         self._block_size = block_size
+        self._max_blocks = max_blocks
         self._group: int | None = None
         self._ours: dict[EngineHash, int] = {}
         # vLLM can hold two copies of a block, and reports each one's arrival and removal.
@@ -33,7 +35,16 @@ class CacheLedger:
                 changes += self._remove(event)
             else:
                 changes.append(self._clear())
+        if len(self._ours) > self._max_blocks:
+            changes.append(self._forget_oldest())
         return changes
+
+    def _forget_oldest(self) -> CacheChange:
+        """The engine cannot hold this much, so it does not report all that it evicts."""
+        oldest = [
+            self._ours.pop(theirs) for theirs in list(islice(self._ours, len(self._ours) - self._max_blocks // 2))
+        ]
+        return CacheChange(self._block_size, removed=[ours for ours in oldest if self._copies.pop(ours, 0)])
 
     def _clear(self) -> CacheChange:
         self._ours.clear()

@@ -10,12 +10,19 @@ from warmroute.protocol.frames import Hits, Load
 _RECENT_REQUESTS = 1000
 
 
-@dataclass
+@dataclass(slots=True)
 class LoadBook:
     streams: int = 0
     prefilling_streams: int = 0
     queued_prefill_tokens: int = 0
     held_tokens: int = 0
+
+    def swap(self, old: Load, new: Load) -> None:
+        """Replaces a share that someone else reports."""
+        self.streams += new.streams - old.streams
+        self.prefilling_streams += new.prefilling_streams - old.prefilling_streams
+        self.queued_prefill_tokens += new.queued_prefill_tokens - old.queued_prefill_tokens
+        self.held_tokens += new.held_tokens - old.held_tokens
 
 
 def add_loads(loads: Iterable[Load | LoadBook]) -> Load:
@@ -33,7 +40,7 @@ class Booking:
 
     def __init__(self, book: LoadBook, *, prompt_tokens: int, prefill_tokens: int) -> None:
         self._book = book
-        self._held_tokens = prompt_tokens
+        self.prompt_tokens = self.held_tokens = prompt_tokens
         self.prefill_tokens = prefill_tokens
         self.is_decoding = False
         book.streams += 1
@@ -45,12 +52,12 @@ class Booking:
         if not self.is_decoding:
             self._end_prefill()
             self.is_decoding = True
-        self._held_tokens += tokens
+        self.held_tokens += tokens
         self._book.held_tokens += tokens
 
     def close(self) -> None:
         self._book.streams -= 1
-        self._book.held_tokens -= self._held_tokens
+        self._book.held_tokens -= self.held_tokens
         if not self.is_decoding:
             self._end_prefill()
 

@@ -1,53 +1,34 @@
-"""Each policy picks one of the workers that have room."""
+"""The values of `router.policy`."""
 
 from collections.abc import Callable, Sequence
 from random import Random
 
-from warmroute.routing.workers import Candidate
+from warmroute.routing.admission import has_room
+from warmroute.routing.cost import cheapest
+from warmroute.routing.usual import UsualAnswer
+from warmroute.routing.workers import Prefix, WorkerState
 from warmroute.spec.models import Policy
 
-Picker = Callable[[Sequence[Candidate]], Candidate]
-
-# Estimates for an 8B model on an H100, not measurements. Only their ratio affects a decision.
-_PREFILL_S_PER_TOKEN = 33e-6
-_DECODE_S_PER_HELD_TOKEN = 10 * 43e-9
-# A miss costs more than its own prefill: it stalls the batch and evicts another prefix.
-_MISS_WEIGHT = 8
-# A hot prefix may load one worker this far over the mean before a second one computes it too.
-_MAX_LOAD_FACTOR = 1.25
-_LOAD_SLACK_STREAMS = 4
-
-
-def cost_s(candidate: Candidate) -> float:
-    prefill_tokens = candidate.load.queued_prefill_tokens + _MISS_WEIGHT * candidate.new_tokens
-    return prefill_tokens * _PREFILL_S_PER_TOKEN + candidate.load.held_tokens * _DECODE_S_PER_HELD_TOKEN
+# From a prompt, the workers, the time and the usual answer to a worker, or to None for "wait".
+Picker = Callable[[Prefix, Sequence[WorkerState], float, UsualAnswer], WorkerState | None]
 
 
 def make_picker(policy: Policy, random: Random) -> Picker:
+    if policy == "kv":
+        return cheapest
     last_id = ""
 
-    def kv(candidates: Sequence[Candidate]) -> Candidate:
-        mean_streams = sum(c.load.streams for c in candidates) / len(candidates)
-        limit = _MAX_LOAD_FACTOR * mean_streams + _LOAD_SLACK_STREAMS
-        # A tie goes to the emptiest cache, so that new conversations spread over an idle fleet.
-        return min(
-            (c for c in candidates if c.load.streams < limit),
-            key=lambda c: (cost_s(c), len(c.worker.index), random.random()),
-        )
-
-    def least_loaded(candidates: Sequence[Candidate]) -> Candidate:
-        return min(candidates, key=lambda c: (c.load.streams, random.random()))
-
-    def round_robin(candidates: Sequence[Candidate]) -> Candidate:
+    def pick(prefix: Prefix, workers: Sequence[WorkerState], now: float, usual: UsualAnswer) -> WorkerState | None:
         nonlocal last_id
-        chosen = min(candidates, key=lambda c: (c.worker.id <= last_id, c.worker.id))
-        last_id = chosen.worker.id
+        roomy = [worker for worker in workers if has_room(worker, worker.new_tokens(prefix))]
+        if not roomy:
+            return None
+        if policy == "random":
+            return random.choice(roomy)
+        if policy == "least-loaded":
+            return min(roomy, key=lambda worker: (worker.load.streams, random.random()))
+        chosen = min(roomy, key=lambda worker: (worker.id <= last_id, worker.id))
+        last_id = chosen.id
         return chosen
 
-    pickers: dict[Policy, Picker] = {
-        "kv": kv,
-        "least-loaded": least_loaded,
-        "round-robin": round_robin,
-        "random": random.choice,
-    }
-    return pickers[policy]
+    return pick

@@ -1,57 +1,95 @@
 """The queue in front of workers that serve the same model, and the placing of its requests."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from typing import Generic, TypeVar
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Generic
 
 from warmroute.routing.admission import has_room
+from warmroute.routing.calibration import calibrate
+from warmroute.routing.cost import cost_s
 from warmroute.routing.load import Booking
 from warmroute.routing.policies import Picker
-from warmroute.routing.workers import Candidate, Prefix, WorkerState
+from warmroute.routing.usual import UsualAnswer
+from warmroute.routing.waiting import Entry, Ticket, WaitingLine
+from warmroute.routing.workers import Prefix, WorkerState
 
-Ticket = TypeVar("Ticket", bound=Hashable)
+_log = logging.getLogger(__name__)
+_CALIBRATION_S = 0.5
+_EXPLAINED_WORKERS = 16
+# A waiting request lets shorter ones pass for this many times as long as its own prefill would take.
+_YIELD_FACTOR = 30.0
 
 
 class Placement(Booking):
     """A request on a worker. It is booked at once, so the next decision already sees it."""
 
-    def __init__(self, candidate: Candidate, prefix: Prefix) -> None:
-        worker = self.worker = candidate.worker
-        super().__init__(worker.own_load, prompt_tokens=prefix.tokens, prefill_tokens=candidate.new_tokens)
-        self._hashes = prefix.hashes(worker.index.block_size)
-        worker.index.hold(self._hashes)
-        worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=prefix.tokens - candidate.new_tokens)
+    def __init__(self, worker: WorkerState, prefix: Prefix) -> None:
+        self.worker = worker
+        index = worker.index
+        self._hashes = prefix.hashes(index.block_size)
+        matched = index.matched_blocks(self._hashes)
+        self.predicted_tokens = matched * index.block_size
+        self._missing = self._hashes[matched:]
+        index.hold(self._missing)
+        worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=self.predicted_tokens)
+        new_tokens = prefix.tokens - self.predicted_tokens * worker.audit.is_trusted
+        super().__init__(worker.load, prompt_tokens=prefix.tokens, prefill_tokens=new_tokens)
 
     def close(self) -> None:
         super().close()
-        self.worker.index.release(self._hashes, was_computed=self.is_decoding)
+        self.worker.index.release(self._missing)
+        if self.is_decoding:
+            self.worker.index.note_computed(self._hashes)
 
 
 class Router(Generic[Ticket]):
-    """First come, first placed. The worker is chosen only when one has room, so late workers share a backlog."""
+    """The worker is chosen only when one has room, so late workers share a backlog."""
 
     def __init__(self, pick: Picker) -> None:
         self._pick = pick
         self.workers: dict[str, WorkerState] = {}
-        self.queue: OrderedDict[Ticket, Prefix] = OrderedDict()
+        self.queue: WaitingLine[Ticket] = WaitingLine()
+        self.usual = UsualAnswer()
+        self._calibrated_at = -math.inf
 
-    def submit(self, ticket: Ticket, prefix: Prefix, *, first: bool = False) -> None:
-        self.queue[ticket] = prefix
-        self.queue.move_to_end(ticket, last=not first)
-
-    def withdraw(self, ticket: Ticket) -> None:
-        self.queue.pop(ticket, None)
+    def submit(self, ticket: Ticket, prefix: Prefix, now: float, *, priority: float = 0) -> None:
+        """Lower priorities go first."""
+        # Alone in the queue, as most requests are, it need not be sized. It then yields to none of its priority.
+        yields_s = self._yields_s(prefix) if self.queue else 0
+        self.queue.add(ticket, prefix, now, priority=priority, yields_s=yields_s)
 
     def accepting(self) -> list[WorkerState]:
-        return [worker for worker in self.workers.values() if worker.is_accepting]
+        return [worker for worker in self.workers.values() if not (worker.draining or worker.is_silent)]
 
-    def place(self) -> Iterator[tuple[Ticket, Placement]]:
+    def place(self, now: float) -> Iterator[tuple[Ticket, Placement]]:
         """Takes requests off the queue for as long as there is room."""
-        while self.queue:
-            ticket, prefix = next(iter(self.queue.items()))
-            offers = (worker.offer(prefix) for worker in self.accepting())
-            candidates = [candidate for candidate in offers if has_room(candidate)]
-            if not candidates:
+        if now - self._calibrated_at >= _CALIBRATION_S:
+            self._calibrated_at = now
+            calibrate(self.workers.values(), now)
+        while self.queue and (workers := self.accepting()):
+            entry = self.queue.head(now)
+            worker = self._pick(entry.prefix, workers, now, self.usual)
+            if worker is None:
                 return
-            del self.queue[ticket]
-            yield ticket, Placement(self._pick(candidates), prefix)
+            if _log.isEnabledFor(logging.DEBUG):
+                _log.debug("%s", self._explain(entry, worker, workers, now))
+            self.queue.serve(entry.ticket)
+            placement = Placement(worker, entry.prefix)
+            worker.settle(now)
+            yield entry.ticket, placement
+
+    def _yields_s(self, prefix: Prefix) -> float:
+        workers = list(self.workers.values())
+        news = prefix.new_tokens(workers)
+        return _YIELD_FACTOR * min((w.rates.prefill_token_s * new for w, new in zip(workers, news, strict=True)), default=0)
+
+    def _explain(self, entry: Entry[Ticket], chosen: WorkerState, workers: Sequence[WorkerState], now: float) -> str:
+        tokens, candidates = entry.prefix.tokens, []
+        for worker, new in zip(workers, entry.prefix.new_tokens(workers), strict=True):
+            cost = cost_s(worker, tokens, new, now, self.usual)
+            load = f"streams={worker.load.streams} owed={worker.load.queued_prefill_tokens}"
+            notes = " full" * (not has_room(worker, new)) + " distrusted" * (not worker.audit.is_trusted)
+            candidates.append((worker is not chosen, cost, f"{worker.id} cost={cost:.3f}s overlap={tokens - new} {load}{notes}"))
+        head = f"{tokens} tokens of priority {entry.priority} go to {chosen.id} after {now - entry.arrived_at:.3f} s"
+        return f"{head}: {'; '.join(text for *_, text in sorted(candidates)[:_EXPLAINED_WORKERS])}"

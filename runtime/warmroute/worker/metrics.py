@@ -15,7 +15,7 @@ class WorkerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         worker = self._worker
-        load, hits = worker.load(), worker.hits.hits
+        load, hits = worker.load(), worker.meter.hits.hits
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for family, name, meaning, value in (
             (gauge, "kv_hit_rate", "Cached share of recent prompts' tokens, by the engine's count", hits.rate),

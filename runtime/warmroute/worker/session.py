@@ -8,9 +8,11 @@ from contextlib import aclosing
 from warmroute.engines.engine import EngineDiedError
 from warmroute.protocol.channel import Channel, ChannelError
 from warmroute.protocol.errors import Fault, RequestError, first_line
-from warmroute.protocol.frames import CacheChange, Cancel, Failure, Submit
+from warmroute.protocol.frames import CacheChange, Cancel, Failure, Rates, Resync, Submit
 from warmroute.protocol.requests import Delta
-from warmroute.routing.load import Booking, HitCounter, LoadBook
+from warmroute.routing.feed import CacheFeed
+from warmroute.routing.load import Booking, LoadBook
+from warmroute.worker.meter import Meter
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +22,8 @@ class Session:
         self,
         channel: Channel,
         open_stream: Callable[[Submit], AsyncGenerator[Delta, None]],
-        hits: HitCounter,
+        snapshot: Callable[[], CacheChange],
+        meter: Meter,
         on_change: Callable[[], None],
     ) -> None:
         self.channel = channel
@@ -28,11 +31,17 @@ class Session:
         # What the next Step will carry.
         self.deltas: list[Delta] = []
         self.failures: list[Failure] = []
-        self.cache_changes: list[CacheChange] = []
+        self.cache_feed = CacheFeed()
+        self.sent_rates: Rates | None = None
         self._open_stream = open_stream
-        self._hits = hits
+        self._snapshot = snapshot
+        self._meter = meter
         self._on_change = on_change
         self._streams: dict[int, asyncio.Task[None]] = {}
+
+    def send_snapshot(self) -> None:
+        self.cache_feed.add([self._snapshot()])
+        self._on_change()
 
     async def serve(self) -> None:
         """Ends by raising when the connection does, which cancels every stream on it."""
@@ -44,6 +53,8 @@ class Session:
                     case Cancel(stream_id):
                         if stream := self._streams.get(stream_id):
                             stream.cancel()
+                    case Resync():
+                        self.send_snapshot()
                     case frame:
                         raise ChannelError(f"unexpected {type(frame).__name__}")
 
@@ -61,9 +72,7 @@ class Session:
                     if _is_cancelled():
                         # The engine swallowed the cancellation. Its early end must not pass for a whole answer.
                         return
-                    booking.add_output(len(delta.token_ids))
-                    if delta.cached_tokens is not None:
-                        self._hits.add(prompt_tokens=prompt_tokens, cached_tokens=delta.cached_tokens)
+                    self._meter.add(delta, booking)
                     self.deltas.append(delta)
                     self._on_change()
         except EngineDiedError:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,15 +15,20 @@ from warmroute.protocol.frames import HEARTBEAT_S, Load, Step
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import Stopping, TokenRequest
 from warmroute.routing.ledger import CacheLedger
-from warmroute.routing.load import HitCounter, add_loads
+from warmroute.routing.load import add_loads
 from warmroute.text.tokenizer import Tokenizer
+from warmroute.worker.meter import Meter
 from warmroute.worker.session import Session
 from warmroute.worker.stream import stream_deltas
 
 _log = logging.getLogger(__name__)
 _GREETING_TIMEOUT_S = 10
+# An engine file need not say how large its cache is.
+_MIN_LEDGER_BLOCKS = 1 << 20
 # A frontend needs this long to hear of a drain, and may send requests until then.
 _DRAIN_NOTICE_S = 0.2
+# The pause between the portions of a large snapshot, in which a frontend serves its streams.
+_PORTION_PAUSE_S = 0.005
 
 
 def new_worker_id(name: str) -> str:
@@ -35,13 +41,16 @@ class Worker:
     def __init__(self, engine: Engine, worker_id: str, key: bytes) -> None:
         self.engine = engine
         self.id = worker_id
-        self.hits = HitCounter()
+        self.meter = Meter()
         self.is_draining = False
         self._key = key
         self._tokenizer = Tokenizer(engine.card.tokenizer_json)
-        self._ledger = CacheLedger(engine.info.block_size)
+        self._ledger = CacheLedger(
+            engine.info.block_size, max_blocks=max(2 * engine.info.total_blocks, _MIN_LEDGER_BLOCKS)
+        )
         self._sessions: set[Session] = set()
         self._is_flush_due = False
+        self._next_portion: asyncio.TimerHandle | None = None
 
     def load(self, *, without: Session | None = None) -> Load:
         return add_loads(session.load for session in self._sessions if session is not without)
@@ -82,25 +91,26 @@ class Worker:
             await asyncio.sleep(_DRAIN_NOTICE_S)
 
     async def _serve(self, channel: Channel) -> None:
-        session = Session(channel, partial(stream_deltas, self.engine, self._tokenizer), self.hits, self._flush_soon)
+        open_stream = partial(stream_deltas, self.engine, self._tokenizer)
+        session = Session(channel, open_stream, self._ledger.snapshot, self.meter, self._flush_soon)
         try:
             async with asyncio.timeout(_GREETING_TIMEOUT_S):
                 await greet_frontend(channel, self._key, self.id, self.engine.info, self.engine.card)
-            session.cache_changes.append(self._ledger.snapshot())
             self._sessions.add(session)
-            self._flush_soon()
+            session.send_snapshot()
             await session.serve()
         except* OSError as errors:
             level = logging.DEBUG if session in self._sessions else logging.WARNING
             _log.log(level, "a frontend's connection ended: %s", errors.exceptions[0])
         finally:
             self._sessions.discard(session)
+            self._flush_soon()
             channel.close()
 
     def _publish(self, events: Sequence[KvEvent]) -> None:
         if changes := self._ledger.apply(events):
             for session in self._sessions:
-                session.cache_changes += changes
+                session.cache_feed.add(changes)
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -111,15 +121,25 @@ class Worker:
 
     def _flush(self) -> None:
         self._is_flush_due = False
+        # Not the loop's clock, which uvloop rounds to milliseconds.
+        self.meter.speed.tick(time.monotonic(), self.load())
+        rates = self.meter.speed.rates
         for session in self._sessions:
+            changes = session.cache_feed.take()
             step = Step(
                 foreign_load=self.load(without=session),
                 kv_usage=self.engine.kv_usage(),
-                hits=self.hits.hits,
+                hits=self.meter.hits.hits,
+                rates=None if rates is session.sent_rates else rates,
                 draining=self.is_draining,
                 deltas=session.deltas,
                 failures=session.failures,
-                cache_changes=session.cache_changes,
+                cache_changes=changes,
+                cache_sequence=session.cache_feed.sequence,
             )
-            session.deltas, session.failures, session.cache_changes = [], [], []
+            session.deltas, session.failures, session.sent_rates = [], [], rates
             session.channel.send(step)
+        if self._next_portion:
+            self._next_portion.cancel()
+        if any(session.cache_feed for session in self._sessions):
+            self._next_portion = asyncio.get_running_loop().call_later(_PORTION_PAUSE_S, self._flush_soon)

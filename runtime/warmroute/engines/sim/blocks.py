@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, takewhile
 
 from warmroute.protocol.kv_events import BlockRemoved, BlockStored, KvEvent
 from warmroute.routing.hashing import block_hashes, root_hash
@@ -32,29 +33,31 @@ class BlockCache:
     def free_blocks(self) -> int:
         return self._empty_blocks + len(self._evictable)
 
+    @property
+    def usage(self) -> float:
+        return 1 - self.free_blocks / self.total_blocks
+
     def take_events(self) -> list[KvEvent]:
         events, self._events = self._events, []
         return events
 
     def admit(self, table: BlockTable, token_ids: Sequence[int]) -> int | None:
         """Gives an empty table blocks for all the tokens. Returns how many were cached, or None if there is no room."""
-        hits = []
         # The last token is always computed.
-        for block in block_hashes(token_ids[:-1], self.block_size, root_hash(table.salt)):
-            if block not in self._references:
-                break
-            hits.append(block)
+        hashes = block_hashes(token_ids[:-1], self.block_size, root_hash(table.salt))
+        hits = list(takewhile(self._references.__contains__, hashes))
         revived = sum(block in self._evictable for block in hits)
         if self._blocks_for(len(token_ids)) - len(hits) + revived > self.free_blocks:
             return None
-        for block in hits:
-            self._share(table, block)
+        self._share(table, hits)
         self.grow(table, len(token_ids))
         return len(hits) * self.block_size
 
     def grow(self, table: BlockTable, tokens: int) -> bool:
         """Makes the table hold that many tokens, if there is room."""
         needed = self._blocks_for(tokens) - len(table.hashes) - table.private_blocks
+        if needed <= 0:
+            return True
         if needed > self.free_blocks:
             return False
         evicted = [self._evictable.popitem(last=False)[0] for _ in range(needed - self._empty_blocks)]
@@ -72,19 +75,17 @@ class BlockCache:
         start = len(table.hashes) * size
         if computed_tokens - start < size:
             return
-        parent = table.hashes[-1] if table.hashes else None
-        for block in block_hashes(token_ids[start:computed_tokens], size, parent or root_hash(table.salt)):
-            table.private_blocks -= 1
-            if block in self._references:
-                # Another sequence computed the same block meanwhile.
-                self._empty_blocks += 1
+        parent = table.hashes[-1] if table.hashes else root_hash(table.salt)
+        hashes = block_hashes(token_ids[start:computed_tokens], size, parent)
+        table.private_blocks -= len(hashes)
+        for is_known, run in groupby(hashes, self._references.__contains__):
+            blocks = list(run)
+            if is_known:
+                # Another sequence computed the same blocks meanwhile.
+                self._empty_blocks += len(blocks)
+                self._share(table, blocks)
             else:
-                self._references[block] = 0
-                salt_keys: list[list[str] | None] | None = [[table.salt]] if table.salt and parent is None else None
-                tokens = list(token_ids[start : start + size])
-                self._events.append(BlockStored([block], tokens, size, parent, extra_keys=salt_keys))
-            self._share(table, block)
-            parent, start = block, start + size
+                self._store(table, blocks, token_ids)
 
     def release(self, table: BlockTable) -> None:
         # Backwards, so that the end of a prefix is evicted before its start.
@@ -95,10 +96,19 @@ class BlockCache:
         self._empty_blocks += table.private_blocks
         table.hashes, table.private_blocks = [], 0
 
-    def _share(self, table: BlockTable, block: int) -> None:
-        self._references[block] += 1
-        self._evictable.pop(block, None)
-        table.hashes.append(block)
+    def _store(self, table: BlockTable, blocks: list[int], token_ids: Sequence[int]) -> None:
+        size, before = self.block_size, table.hashes
+        tokens = token_ids[len(before) * size : (len(before) + len(blocks)) * size]
+        salt_keys: list[list[str] | None] | None = [[table.salt]] if table.salt and not before else None
+        self._events.append(BlockStored(blocks, tokens, size, before[-1] if before else None, extra_keys=salt_keys))
+        self._references.update(dict.fromkeys(blocks, 1))
+        table.hashes += blocks
+
+    def _share(self, table: BlockTable, blocks: list[int]) -> None:
+        for block in blocks:
+            self._references[block] += 1
+            self._evictable.pop(block, None)
+        table.hashes += blocks
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

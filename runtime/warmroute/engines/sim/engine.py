@@ -8,31 +8,27 @@ from msgspec.structs import replace
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
 from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish
 from warmroute.engines.flags import EngineFlags, count, duration
-from warmroute.engines.sim.blocks import BlockCache
 from warmroute.engines.sim.model import Babbler, built_in_card
-from warmroute.engines.sim.scheduler import Job, Scheduler, StepTime
+from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
 from warmroute.protocol.errors import SetupError
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.frames import Rates
 from warmroute.protocol.requests import TokenRequest
 from warmroute.spec.models import BUILT_IN_MODEL
-
-# An estimate of what an H100 has left beside an 8B model.
-_CACHE_TOKENS = 450_000
 
 
 class SimEngine(Engine):
     def __init__(self, settings: EngineSettings) -> None:
         parser = EngineFlags("sim")
-        parser.add_argument("--block-size", type=count, default=16)
+        parser.add_argument("--block-size", type=count, default=Hardware.block_size)
         parser.add_argument("--num-gpu-blocks-override", type=count)
-        parser.add_argument("--max-num-seqs", type=count, default=256)
-        parser.add_argument("--max-num-batched-tokens", type=count, default=8192)
-        parser.add_argument("--step-ms", type=duration, default=StepTime.base_s * 1e3)
-        parser.add_argument("--prefill-us-per-token", type=duration, default=StepTime.per_prefill_token_s * 1e6)
-        parser.add_argument("--kv-ns-per-token", type=duration, default=StepTime.per_held_token_s * 1e9)
+        parser.add_argument("--max-num-seqs", type=count, default=Hardware.max_running)
+        parser.add_argument("--max-num-batched-tokens", type=count, default=Hardware.max_batch_tokens)
+        parser.add_argument("--step-ms", type=duration, default=Hardware.rates.step_s * 1e3)
+        parser.add_argument("--prefill-us-per-token", type=duration, default=Hardware.rates.prefill_token_s * 1e6)
+        parser.add_argument("--kv-ns-per-token", type=duration, default=Hardware.rates.held_token_s * 1e9)
         flags = parser.read(settings.args)
 
-        blocks = flags.num_gpu_blocks_override or max(1, _CACHE_TOKENS // flags.block_size)
+        blocks = flags.num_gpu_blocks_override or max(1, Hardware.cache_tokens // flags.block_size)
         capacity = blocks * flags.block_size
         if (flags.max_model_len or 0) > capacity:
             raise SetupError(f"--max-model-len is over the cache's {capacity} tokens: lower it, or add cache blocks")
@@ -42,15 +38,11 @@ class SimEngine(Engine):
             card = card_from_files(settings.model, flags.revision, flags.max_model_len)
         # Its answers are not the model's, so its source must differ from that of a real engine.
         self.card = replace(card, source=f"sim:{card.source}", context_tokens=min(card.context_tokens, capacity))
-        self.info = EngineInfo(flags.block_size, blocks, flags.max_num_seqs, has_kv_events=True)
+        rates = Rates(flags.step_ms / 1e3, flags.prefill_us_per_token / 1e6, flags.kv_ns_per_token / 1e9)
+        hardware = Hardware(rates, capacity, flags.block_size, flags.max_num_seqs, flags.max_num_batched_tokens)
+        self.info = hardware.engine_info()
         self._babbler = Babbler(self.card)
-        self._cache = BlockCache(flags.block_size, blocks)
-        self._scheduler = Scheduler(
-            self._cache,
-            max_running=flags.max_num_seqs,
-            max_batch_tokens=flags.max_num_batched_tokens,
-            step_time=StepTime(flags.step_ms / 1e3, flags.prefill_us_per_token / 1e6, flags.kv_ns_per_token / 1e9),
-        )
+        self._scheduler = Scheduler(hardware)
         self._outputs: dict[Job, asyncio.Queue[int]] = {}
         self._has_work = asyncio.Event()
 
@@ -62,12 +54,11 @@ class SimEngine(Engine):
         # allowed the whole context ends by itself.
         is_open_ended = limit >= self.card.context_tokens and not stopping.ignore_eos
 
-        def next_token(context: Sequence[int]) -> tuple[int, bool]:
+        def next_tokens(context: Sequence[int], _: int) -> list[int]:
             may_end = is_open_ended and len(context) - prompt_tokens >= stopping.min_tokens
-            token = self._babbler.next_token(context, may_end=may_end)
-            return token, len(context) + 1 >= limit or token in self.card.eos_token_ids
+            return [self._babbler.next_token(context, may_end=may_end)]
 
-        job = Job(request.token_ids, request.cache_salt, next_token)
+        job = Job(request.token_ids, request.cache_salt, stopping.max_tokens, next_tokens)
         tokens = self._outputs[job] = asyncio.Queue[int]()
         self._scheduler.add(job)
         self._has_work.set()
@@ -75,6 +66,8 @@ class SimEngine(Engine):
             while not (job.is_done and tokens.empty()):
                 token = await tokens.get()
                 yield EngineOutput([token], cached_tokens=job.cached_tokens)
+                if token in self.card.eos_token_ids:
+                    return
         finally:
             del self._outputs[job]
             self._scheduler.end(job)
@@ -90,8 +83,8 @@ class SimEngine(Engine):
                 await asyncio.sleep(due - loop.time())
                 for job in self._scheduler.complete(batch):
                     self._outputs[job].put_nowait(job.token_ids[-1])
-                publish(self._cache.take_events())
+                publish(self._scheduler.cache.take_events())
             self._has_work.clear()
 
     def kv_usage(self) -> float:
-        return 1 - self._cache.free_blocks / self._cache.total_blocks
+        return self._scheduler.cache.usage

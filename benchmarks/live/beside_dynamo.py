@@ -1,0 +1,143 @@
+"""Replays a Mooncake trace against our frontend and Dynamo's, with the same simulated engine behind both."""
+
+import argparse
+import asyncio
+import json
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import psutil
+import uvloop
+
+from benchmarks.live.client import timed
+from e2e.harness.api import total
+from e2e.harness.engines import download_model
+from e2e.harness.host import ROOT, cached, free_port, run
+from e2e.harness.kubectl import llm_deployment
+from e2e.harness.processes import Processes
+from warmroute.bench.results import Spread
+from warmroute.bench.traces import read_mooncake
+from warmroute.engines.sim.scheduler import Hardware
+
+WORKERS = 8
+# So that two cores can stand for eight GPUs: one token on the wire is this many of a prompt or of an answer, and the
+# clock runs this much faster. Times are reported on the trace's own clock.
+PROMPT_SCALE, OUTPUT_SCALE, CLOCK = 16, 4, 3
+ENGINE_ARGS = [
+    f"--block-size={512 // PROMPT_SCALE}",
+    f"--num-gpu-blocks-override={Hardware.cache_tokens // 512}",
+    f"--max-num-batched-tokens={Hardware.max_batch_tokens // PROMPT_SCALE}",
+    f"--step-ms={Hardware.rates.step_s * 1e3 * OUTPUT_SCALE / CLOCK:f}",
+    f"--prefill-us-per-token={Hardware.rates.prefill_token_s * 1e6 * PROMPT_SCALE / CLOCK:f}",
+    f"--kv-ns-per-token={Hardware.rates.held_token_s * 1e9 * PROMPT_SCALE * OUTPUT_SCALE / CLOCK:f}",
+]
+DYNAMO = "ai-dynamo-runtime==1.6.1 aiohttp kubernetes<33 msgspec prometheus-client pyzmq redis<9 transformers zstandard"
+
+
+def install_dynamo(folder):
+    run(sys.executable, "-m", "venv", "--clear", folder)
+    # One of its dependencies is not on PyPI, and is not needed.
+    run(folder / "bin/pip", "install", "--no-deps", "ai-dynamo==1.6.1")
+    run(folder / "bin/pip", "install", *DYNAMO.split(), "uvloop", "xxhash", "jinja2")
+
+
+def isolate():
+    """Dynamo listens on every interface, so the benchmark runs where there is only loopback."""
+    if not os.getenv("IN_OWN_NETWORK"):
+        script = 'ip link set lo up && IN_OWN_NETWORK=1 exec "$@"'
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh", *sys.orig_argv])
+
+
+def long_context_copy(model, folder):
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
+    for name, field in (("config.json", "max_position_embeddings"), ("tokenizer_config.json", "model_max_length")):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {field: 16_384}))
+    return folder
+
+
+def start_ours(processes, folder, model, engine):
+    spec = {"servedModelName": "m", "engine": engine, "engineArgs": ENGINE_ARGS, "replicas": WORKERS}
+    (folder / "fleet.json").write_text(json.dumps(llm_deployment("fleet", model=str(model), **spec)))
+    url = processes.warmroute("up", folder / "fleet.json", "--http-port=0").url(120)
+    return url, lambda: total(url, "warmroute_cached_tokens_total")
+
+
+def start_dynamo(processes, folder, model, python):
+    env = {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": folder / "discovery", "DYN_LOG": "warn"}
+    env |= {f"DYN_{name}_HOST": "127.0.0.1" for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE")}
+    env |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'runtime'}", "HF_HUB_OFFLINE": 1}
+    command = [python, "-m", "benchmarks.live.dynamo_worker", "--model-path", model, *ENGINE_ARGS]
+    workers = [processes.start(*command, env=env) for _ in range(WORKERS)]
+    for worker in workers:
+        worker.wait_for("registered", 120)
+    port = free_port()
+    flags = ["--router-mode=kv", "--http-host=127.0.0.1", f"--http-port={port}"]
+    processes.start(python, "-m", "dynamo.frontend", *flags, env=env)
+    # It has no sign that it has found every worker and their event streams.
+    time.sleep(12)
+    return f"http://127.0.0.1:{port}", lambda: sum(
+        int(line.split()[1]) for worker in workers for line in worker.stdout.splitlines() if line.startswith("cached")
+    )
+
+
+def wire_prompt(request):
+    # A trace has more distinct blocks than the vocabulary has tokens, so two tokens name a block.
+    return [
+        100 + divmod(name, 40_000)[1 - position % 2]
+        for name, length in request.runs
+        for position in range(-(-length // PROMPT_SCALE))
+    ]
+
+
+async def replay(url, requests, prompts, speed):
+    limits = {"connector": aiohttp.TCPConnector(limit=0, force_close=True), "timeout": aiohttp.ClientTimeout(900)}
+    async with aiohttp.ClientSession(**limits) as session, asyncio.TaskGroup() as group:
+        started, tasks = time.monotonic(), []
+        for request, prompt in zip(requests, prompts, strict=True):
+            due = started + request.at_s / speed / CLOCK
+            await asyncio.sleep(due - time.monotonic())
+            tasks.append(group.create_task(timed(session, url, prompt, -(-request.output_tokens // OUTPUT_SCALE), due)))
+    return [task.result() for task in tasks]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--requests", type=int, default=4000)
+    parser.add_argument("--speed", type=float, default=3.3)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="dynamo, sim, pytok")
+    arguments = parser.parse_args()
+    python, model = cached("dynamo", DYNAMO, install_dynamo) / "bin/python", download_model()
+    isolate()
+    requests = read_mooncake(arguments.trace)[: arguments.requests]
+    prompts = list(map(wire_prompt, requests))
+    systems = {
+        "dynamo": (start_dynamo, python),
+        "sim": (start_ours, "sim"),
+        "pytok": (start_ours, f"pytok:{Path(__file__).with_name('sim_file.py')}"),
+    }
+    rows = {name: [] for name in arguments.only or systems}
+    print("Simulated engines. Hit rate (%), TTFT p50, p90 and p99 (s), mean latency (s), and the host's CPU (%):")
+    for name in list(rows) * arguments.runs:
+        with tempfile.TemporaryDirectory() as temporary, Processes(folder := Path(temporary)) as processes:
+            start, how = systems[name]
+            url, cached_tokens = start(processes, folder, long_context_copy(model, folder / "model"), how)
+            psutil.cpu_percent()
+            times = uvloop.run(replay(url, requests, prompts, arguments.speed))
+            ttft, latency = (Spread.of([CLOCK * seconds for seconds in column]) for column in zip(*times, strict=True))
+            hit_rate = 100 * cached_tokens() / sum(map(len, prompts))
+            rows[name].append([hit_rate, ttft.p50, ttft.p90, ttft.p99, latency.mean, psutil.cpu_percent()])
+        print(name, *(f"{figure:.2f}" for figure in rows[name][-1]), flush=True)
+    for name, runs in rows.items():
+        print("median of", name, *(f"{statistics.median(column):.2f}" for column in zip(*runs, strict=True)))
+
+
+if __name__ == "__main__":
+    main()

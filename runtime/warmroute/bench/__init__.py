@@ -1,0 +1,1 @@
+"""Replays traffic in virtual time, through the real router and the simulated engine."""

@@ -1,0 +1,74 @@
+"""The figures of a replay, as a table and as the JSON that users keep."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from warmroute.bench.fleet import Record
+
+
+class Spread(Struct, frozen=True):
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        ordered = sorted(values)
+        return cls(fmean(ordered), *(ordered[(len(ordered) * percent - 1) // 100] for percent in (50, 90, 99)))
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    policy: str
+    workers: int
+    speed: float
+    requests_per_s: float
+    hit_rate: float
+    ttft_s: Spread
+    latency_s: Spread
+    # After a search.
+    meets_target: bool | None = None
+
+    def figure(self, name: str) -> float:
+        """By a name such as ttft_p90."""
+        measure, statistic = name.split("_")
+        return float(getattr(getattr(self, f"{measure}_s"), statistic))
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """A later release may add fields, and keeps these."""
+
+    version: int = 1
+    simulated: bool = True
+    trace: str
+    requests: int
+    # The flags that describe the hardware and the search, with underscores in their names.
+    settings: dict[str, object]
+    results: list[Result]
+
+
+def summarize(records: Sequence[Record], *, policy: str, workers: int, speed: float) -> Result:
+    span_s = records[-1].request.at_s or max(record.finished_at for record in records)
+    return Result(
+        policy=policy,
+        workers=workers,
+        speed=speed,
+        requests_per_s=len(records) / span_s if span_s else 0,
+        hit_rate=sum(r.cached_tokens for r in records) / sum(r.request.prompt_tokens for r in records),
+        ttft_s=Spread.of([record.first_token_at - record.request.at_s for record in records]),
+        latency_s=Spread.of([record.finished_at - record.request.at_s for record in records]),
+    )
+
+
+def table(results: Sequence[Result]) -> str:
+    heads = ["Policy", "Workers", "Speed", "Requests/s", "Hit rate", "TTFT p50", "p90", "p99", "Latency mean", "p99"]
+    rows = [heads]
+    for r in results:
+        seconds = (r.ttft_s.p50, r.ttft_s.p90, r.ttft_s.p99, r.latency_s.mean, r.latency_s.p99)
+        name = r.policy + " (target missed)" * (r.meets_target is False)
+        load = [str(r.workers), f"{r.speed:g}", f"{r.requests_per_s:.1f}", f"{r.hit_rate:.1%}"]
+        rows.append([name, *load, *(f"{value:.{3 if value < 1 else 2}f} s" for value in seconds)])
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)

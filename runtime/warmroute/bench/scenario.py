@@ -1,0 +1,50 @@
+"""Some traffic and some hardware, to be replayed under any policy, speed and number of workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from random import Random
+
+from msgspec.structs import astuple
+
+from warmroute.bench.fleet import VirtualFleet
+from warmroute.bench.results import Result, summarize
+from warmroute.bench.rivals import POLICIES
+from warmroute.bench.traces import Request, sped_up
+from warmroute.bench.workloads import make_workload
+from warmroute.engines.sim.scheduler import Hardware
+from warmroute.protocol.errors import SetupError
+from warmroute.protocol.frames import Rates
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    name: str
+    requests: int
+
+
+@dataclass(frozen=True)
+class Scenario:
+    traffic: Sequence[Request] | BuiltIn
+    hardware: Hardware
+    # Each worker takes the next of these, in turn. 0.5 is a GPU of half the speed.
+    worker_speeds: Sequence[float] = (1,)
+    seed: int = 0
+
+    def requests(self, speed: float) -> list[Request]:
+        if isinstance(self.traffic, BuiltIn):
+            return make_workload(self.traffic.name, self.traffic.requests, speed=speed, seed=self.seed)
+        return sped_up(self.traffic, speed)
+
+    def run(self, policy: str, workers: int, speed: float) -> Result:
+        requests, hardware = self.requests(speed), self.hardware
+        longest = max(request.prompt_tokens + request.output_tokens for request in requests)
+        if longest > hardware.cache_tokens // hardware.block_size * hardware.block_size:
+            needed = -(-longest // hardware.block_size) * hardware.block_size
+            raise SetupError(f"a request of {longest} tokens fits in no worker: set --cache-tokens to {needed} or more")
+        fleet = [
+            replace(hardware, rates=Rates(*(rate / factor for rate in astuple(hardware.rates))))
+            for factor in islice(cycle(self.worker_speeds), workers)
+        ]
+        records = VirtualFleet(POLICIES[policy](Random(self.seed)), fleet).run(requests)
+        return summarize(records, policy=policy, workers=workers, speed=speed)

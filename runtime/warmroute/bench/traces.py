@@ -1,0 +1,81 @@
+"""Traffic to replay, and the reading of Mooncake's trace format."""
+
+import codecs
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from warmroute.protocol.errors import SetupError
+
+_MOONCAKE_BLOCK_TOKENS = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    at_s: float
+    # Runs of one token each, as (token, length). Prompts share a prefix as far as their runs do.
+    runs: Sequence[tuple[int, int]]
+    output_tokens: int
+    # What the answer consists of, so that a later prompt can hold it.
+    output_id: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(length for _, length in self.runs)
+
+    def prompt(self) -> "array[int]":
+        tokens = array("I")
+        for token, length in self.runs:
+            tokens += array("I", [token]) * length
+        return tokens
+
+
+class _Row(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(ge=0)]
+    input_length: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+    hash_ids: list[int | str] = []
+
+
+def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> list[Request]:
+    """In order of arrival, from time 0. What a row's hashes do not cover is shared with no other."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path} ({error.strerror}): give a trace, or a built-in workload") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not text: give JSON Lines, unpacked, in UTF-8") from None
+    tokens: dict[object, int] = {}
+    requests = []
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = msgspec.json.decode(line, type=_Row)
+        except msgspec.DecodeError as error:
+            shape = "a JSON object with timestamp, input_length, output_length and hash_ids"
+            raise SetupError(f"{path}, line {number}: {error}: each line must be {shape}") from None
+        if len(row.hash_ids) > row.input_length // block_tokens + 1:
+            raise SetupError(
+                f"{path}, line {number}: {len(row.hash_ids)} hashes are too many for {row.input_length} tokens at "
+                f"{block_tokens} each: set --trace-block-size"
+            )
+        runs, left = [], row.input_length
+        for name, length in [*((name, block_tokens) for name in row.hash_ids), ((number,), left)]:
+            if length := min(length, left):
+                runs.append((tokens.setdefault(name, len(tokens) + 1), length))
+                left -= length
+        requests.append(Request(row.timestamp / 1000, runs, max(1, row.output_length)))
+    if not requests:
+        raise SetupError(f"{path} has no requests: give a trace with at least one line")
+    requests.sort(key=lambda request: request.at_s)
+    return [replace(request, at_s=request.at_s - requests[0].at_s) for request in requests]
+
+
+def sped_up(requests: Sequence[Request], speed: float) -> list[Request]:
+    return [replace(request, at_s=request.at_s / speed) for request in requests]

@@ -1,0 +1,118 @@
+"""`warmroute simulate`: replays traffic in virtual time under several policies, and compares them."""
+
+import argparse
+import gc
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from functools import partial
+from multiprocessing import Pool
+from pathlib import Path
+
+import msgspec
+
+from warmroute.bench.results import Report, Result, table
+from warmroute.bench.rivals import POLICIES
+from warmroute.bench.scenario import BuiltIn, Scenario
+from warmroute.bench.search import fewest_workers, highest_speed
+from warmroute.bench.traces import read_mooncake
+from warmroute.bench.workloads import WORKLOADS
+from warmroute.cli.arguments import UsageError
+from warmroute.cli.terminal import printable, say
+from warmroute.engines.sim.scheduler import Hardware
+from warmroute.protocol.errors import SetupError
+from warmroute.protocol.frames import Rates
+
+_BUILT_IN_REQUESTS = 4000
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_REPORTED_FLAGS = (
+    *("cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens", "worker_speeds"),
+    *("step_ms", "prefill_us_per_token", "kv_ns_per_token", "trace_block_size", "seed", "target", "search"),
+)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    scenario = _scenario(arguments)
+    runs = [(policy, speed) for speed in arguments.speed for policy in arguments.policy or POLICIES]
+    results = []
+    with Pool(min(len(runs), os.cpu_count() or 1), initializer=_set_up_child) as pool:
+        for result in pool.imap(partial(_run, scenario, arguments), runs):
+            results.append(result)
+            say(f"{len(results)} of {len(runs)}: {result.policy}")
+
+    requests = len(scenario.requests(1))
+    title = printable(f"Simulated: {requests} requests of {Path(arguments.trace).name}")
+    if arguments.json:
+        settings = {name: getattr(arguments, name) for name in _REPORTED_FLAGS}
+        report = Report(trace=printable(arguments.trace), requests=requests, settings=settings, results=results)
+        sys.stdout.write(msgspec.json.format(msgspec.json.encode(report)).decode() + "\n")
+    else:
+        print(title, table(results), sep="\n")
+    if arguments.plot:
+        _plot(results, arguments, title)
+    if arguments.target and not any(result.meets_target for result in results):
+        raise SetupError("more room no longer helps, so the target cannot be met: relax it, or give faster hardware")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Before the simulation, which can take minutes."""
+    if unknown := [name for name in arguments.policy or () if name not in POLICIES]:
+        raise UsageError(f"there is no policy {unknown[0]}: use {', '.join(POLICIES)}")
+    if arguments.search and not arguments.target:
+        raise UsageError("--search needs a target: add one, such as --target ttft_p90=2")
+    if arguments.target and len(arguments.speed) > 1:
+        raise UsageError("a search starts from one speed: give --speed a single value")
+    if arguments.target:
+        arguments.search = arguments.search or "load"
+    if plot := arguments.plot:
+        if plot.suffix.lower() not in _PLOT_SUFFIXES:
+            raise UsageError(f"cannot plot to {plot}: end its name in {', '.join(_PLOT_SUFFIXES)}")
+        if not plot.parent.is_dir():
+            raise SetupError(f"cannot plot to {plot}: make the folder {plot.parent} first")
+        if not importlib.util.find_spec("matplotlib"):
+            raise SetupError("--plot needs matplotlib: install warmroute[plots]")
+
+
+def _scenario(arguments: argparse.Namespace) -> Scenario:
+    hardware = Hardware(
+        Rates(arguments.step_ms / 1e3, arguments.prefill_us_per_token / 1e6, arguments.kv_ns_per_token / 1e9),
+        arguments.cache_tokens,
+        arguments.block_size,
+        arguments.max_num_seqs,
+        arguments.max_num_batched_tokens,
+    )
+    traffic = (
+        BuiltIn(arguments.trace, arguments.requests or _BUILT_IN_REQUESTS)
+        if arguments.trace in WORKLOADS
+        else read_mooncake(Path(arguments.trace), arguments.trace_block_size)[: arguments.requests]
+    )
+    return Scenario(traffic, hardware, arguments.worker_speeds, arguments.seed)
+
+
+def _set_up_child() -> None:
+    # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A replay keeps many objects and makes few cycles.
+    gc.set_threshold(100_000)
+
+
+def _run(scenario: Scenario, arguments: argparse.Namespace, run: tuple[str, float]) -> Result:
+    policy, speed = run
+    if arguments.search == "load":
+        return highest_speed(partial(scenario.run, policy, arguments.workers), speed, arguments.target)
+    if arguments.search == "workers":
+        return fewest_workers(partial(scenario.run, policy, speed=speed), arguments.workers, arguments.target)
+    return scenario.run(policy, arguments.workers, speed)
+
+
+def _plot(results: Sequence[Result], arguments: argparse.Namespace, title: str) -> None:
+    from warmroute.bench.plot import draw
+
+    try:
+        draw(results, arguments.plot, title=title, search=arguments.search)
+    except OSError as error:
+        raise SetupError(f"cannot write {arguments.plot} ({error.strerror}): choose another place") from None
