@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from runtime_tests.stack import CARD, Puppet, Stack, cached_tokens, events, sim, text_of, until, worker_of
+from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until, worker_of
 from warmroute.engines.engine import EngineDiedError
 from warmroute.frontend import fleet
 from warmroute.protocol.frames import Load

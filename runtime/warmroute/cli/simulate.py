@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib.util
+import logging
 import os
 import signal
 import sys
@@ -96,6 +97,8 @@ def _set_up_child() -> None:
     # Ctrl-C is the parent's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The router's warnings are about workers that do not exist.
+    logging.disable(logging.WARNING)
     # A replay keeps many objects and makes few cycles.
     gc.set_threshold(100_000)
 

@@ -119,7 +119,8 @@ class Dispatcher:
         stream.add(delta)
         if delta.finish_reason:
             latency_s = now - stream.arrived_at
-            self.router.usual.add(len(stream.output_ids), first_token_s=stream.first_token_s or latency_s, latency_s=latency_s)
+            first_token_s = stream.first_token_s or latency_s
+            self.router.usual.add(len(stream.output_ids), first_token_s=first_token_s, latency_s=latency_s)
             self._unplace(stream)
 
     def _send(self, stream: Stream, placement: Placement) -> None:

@@ -1,6 +1,6 @@
 """The default policy: the worker on which a request adds the fewest seconds, its own and other requests'.
 
-docs/routing.md explains each term.
+docs/routing.md explains each term. The weights come from the simulator, and are flat around these values.
 """
 
 from collections.abc import Sequence
@@ -10,36 +10,35 @@ from warmroute.routing.admission import has_room
 from warmroute.routing.usual import UsualAnswer
 from warmroute.routing.workers import Prefix, WorkerState
 
-L=1.0
-M0=5.0
-M1=0.5
-D=1.0
-J=0.5
-E=1.0
-S=1.0
-WMAX=200
+# Beyond the streams that it stalls, a miss evicts a prefix that someone else would have hit.
+_MISS_WEIGHT = 20
+# A request's steps are also those of requests that have yet to arrive.
+_DECODE_WEIGHT = 2
+# A new prompt shares steps with the prompts ahead of it, and so delays them by up to half a prefill chunk.
+_SHARED_CHUNK_TOKENS = 4096
 # A worker is crowded when it has this many times the mean load, and a few streams more.
 _CROWDED_FACTOR = 1.25
 _CROWDED_SLACK_STREAMS = 3
-# On an idle fleet, a prompt leaves an opening of up to this share of its new tokens, to go to an emptier cache.
+# Among idle workers, a prompt leaves an opening of up to this share of its new tokens, to go to an emptier cache.
 _SHORT_OPENING = 0.5
 
 
 def cost_s(worker: WorkerState, tokens: int, new_tokens: int, now: float, usual: UsualAnswer) -> float:
     load, rates = worker.load, worker.rates
-    W=min(WMAX,L*usual.latency_s/usual.first_token_s)
-    prefill_s = rates.prefill_token_s * (new_tokens if worker.audit.is_trusted else tokens)
-    own_step_s = rates.held_token_s * tokens
-    step_s = rates.step_s + rates.held_token_s * load.held_tokens + own_step_s
-    first_token_s = prefill_s
+    token_s, streams = rates.prefill_token_s, load.streams
+    if not worker.audit.is_trusted:
+        new_tokens = tokens
+    first_token_s = prefill_s = token_s * new_tokens
     if owed := load.queued_prefill_tokens:
         # A backlog that should have ended by now counts for as long as it is late.
-        first_token_s += abs(rates.prefill_token_s * owed - now + worker.prefill_started_at)
-        first_token_s += J*min(prefill_s, rates.prefill_token_s*4096)*load.prefilling_streams
+        first_token_s += abs(token_s * owed - now + worker.prefill_started_at)
+        shared_tokens = new_tokens if new_tokens < _SHARED_CHUNK_TOKENS else _SHARED_CHUNK_TOKENS
+        first_token_s += token_s * shared_tokens * load.prefilling_streams
+    step_s = rates.step_s + rates.held_token_s * (load.held_tokens + (streams + 1) * tokens)
     return (
-        W * first_token_s
-        + (M0+M1*W + S*load.streams) * prefill_s
-        + D * usual.output_tokens * (step_s + E*load.streams * own_step_s)
+        usual.first_token_weight * first_token_s
+        + (_MISS_WEIGHT + streams) * prefill_s
+        + _DECODE_WEIGHT * usual.output_tokens * step_s
     )
 
 
@@ -50,27 +49,29 @@ def cheapest(prefix: Prefix, workers: Sequence[WorkerState], now: float, usual: 
     costs = [cost_s(worker, tokens, new, now, usual) for worker, new in zip(workers, news, strict=True)]
     best = costs.index(min(costs))
     if not has_room(workers[best], news[best]):
-        fewest = min((new for worker, new in zip(workers, news, strict=True) if has_room(worker, new)), default=None)
-        if fewest is None:
+        rooms = list(map(has_room, workers, news))
+        if not any(rooms):
             return None
+        fewest = min(new for new, room in zip(news, rooms, strict=True) if room)
         # A worker without room is worth waiting on only for its prefix.
-        for n, (worker, new) in enumerate(zip(workers, news, strict=True)):
-            if not (has_room(worker, new) or (new < fewest and worker.load.streams < worker.engine.max_running)):
+        for n, worker in enumerate(workers):
+            if not (rooms[n] or (news[n] < fewest and worker.load.streams < worker.engine.max_running)):
                 costs[n] = inf
         best = costs.index(min(costs))
     chosen = workers[best]
     if not chosen.load.streams:
-        return _emptier(chosen, workers, news, costs, tokens)
+        # What a cache as full as the chosen one would be with this prompt costs, for each new token.
+        crowding_s = _SHORT_OPENING * (usual.first_token_weight + _MISS_WEIGHT) * chosen.rates.prefill_token_s
+        crowding_s /= chosen.fill + tokens / chosen.capacity_tokens
+        costs = [
+            inf if worker.load.streams else cost + crowding_s * new * worker.fill
+            for worker, new, cost in zip(workers, news, costs, strict=True)
+        ]
+        return workers[costs.index(min(costs))]
     if _is_crowded(chosen, workers):
         roomy = (worker for worker, new in zip(workers, news, strict=True) if has_room(worker, new))
         return min(roomy, key=lambda worker: cost_s(worker, tokens, tokens, now, usual))
     return chosen
-
-
-def _emptier(chosen, workers, news, costs, tokens):
-    weight = _SHORT_OPENING * 40 * chosen.rates.prefill_token_s
-    scale = weight / (chosen.fill + tokens / chosen.capacity_tokens)
-    return min(((cost + scale * new * worker.fill,n) , worker) for n,(worker, new, cost) in enumerate(zip(workers, news, costs)) if not worker.load.streams)[1]
 
 
 def _is_crowded(worker: WorkerState, workers: Sequence[WorkerState]) -> bool:

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 _CALIBRATION_S = 0.5
 _EXPLAINED_WORKERS = 16
 # A waiting request lets shorter ones pass for this many times as long as its own prefill would take.
-_YIELD_FACTOR = 30.0
+_YIELD_FACTOR = 100
 
 
 class Placement(Booking):
@@ -82,7 +82,8 @@ class Router(Generic[Ticket]):
     def _yields_s(self, prefix: Prefix) -> float:
         workers = list(self.workers.values())
         news = prefix.new_tokens(workers)
-        return _YIELD_FACTOR * min((w.rates.prefill_token_s * new for w, new in zip(workers, news, strict=True)), default=0)
+        prefills_s = [worker.rates.prefill_token_s * new for worker, new in zip(workers, news, strict=True)]
+        return _YIELD_FACTOR * min(prefills_s, default=0)
 
     def _explain(self, entry: Entry[Ticket], chosen: WorkerState, workers: Sequence[WorkerState], now: float) -> str:
         tokens, candidates = entry.prefix.tokens, []
@@ -90,6 +91,7 @@ class Router(Generic[Ticket]):
             cost = cost_s(worker, tokens, new, now, self.usual)
             load = f"streams={worker.load.streams} owed={worker.load.queued_prefill_tokens}"
             notes = " full" * (not has_room(worker, new)) + " distrusted" * (not worker.audit.is_trusted)
-            candidates.append((worker is not chosen, cost, f"{worker.id} cost={cost:.3f}s overlap={tokens - new} {load}{notes}"))
+            text = f"{worker.id} cost={cost:.3f}s overlap={tokens - new} {load}{notes}"
+            candidates.append((worker is not chosen, cost, text))
         head = f"{tokens} tokens of priority {entry.priority} go to {chosen.id} after {now - entry.arrived_at:.3f} s"
         return f"{head}: {'; '.join(text for *_, text in sorted(candidates)[:_EXPLAINED_WORKERS])}"
