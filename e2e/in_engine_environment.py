@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+from unittest.mock import AsyncMock
 
 import pytest
 import pytest_asyncio
@@ -38,7 +39,7 @@ async def test_events_from_before_the_subscription_are_replayed_or_else_the_inde
     with tempfile.TemporaryDirectory() as folder:
         endpoints = f"ipc://{folder}/events", f"ipc://{folder}/replay"
         publisher = kv_events.ZmqEventPublisher(0, *endpoints, buffer_steps=kept_batches)
-        received, sent = [], 0
+        received, sent, empty_cache = [], 0, AsyncMock()
 
         def publish():
             nonlocal sent
@@ -48,7 +49,7 @@ async def test_events_from_before_the_subscription_are_replayed_or_else_the_inde
         for _ in range(5):
             publish()
         await until(lambda: not publisher._event_queue.unfinished_tasks)
-        following = asyncio.create_task(follow_events(*endpoints, received.extend))
+        following = asyncio.create_task(follow_events(*endpoints, received.extend, empty_cache))
         while not received:
             publish()
             await asyncio.sleep(0.3)
@@ -57,4 +58,5 @@ async def test_events_from_before_the_subscription_are_replayed_or_else_the_inde
         publisher.shutdown()
 
     assert received[:1] == start
+    assert empty_cache.await_count == (start == [AllBlocksCleared()])
     assert received[1:] == [BlockRemoved([number]) for number in range(sent - len(received) + 1, sent)]

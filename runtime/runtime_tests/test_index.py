@@ -1,5 +1,7 @@
 """A frontend's index stays equal to the engine's cache, and is checked against the engine's hits."""
 
+import gc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -148,3 +150,13 @@ def test_the_hit_rate_follows_the_last_thousand_requests_and_the_totals_all():
         counter.add(prompt_tokens=10, cached_tokens=cached)
 
     assert (counter.hits.rate, counter.hits.cached_tokens, counter.hits.prompt_tokens) == (0.5, 5000, 20_000)
+
+
+def test_the_garbage_collector_never_walks_the_index():
+    index = fleet("a").workers["a"].index
+    for change in (CacheChange(16, stored=list(range(5000))), CacheChange(16, removed=list(range(10, 5000)))):
+        index.apply(change)
+
+        assert [
+            held for held in gc.get_objects() if isinstance(held, set) and len(held) == len(index) and 9 in held
+        ] == []

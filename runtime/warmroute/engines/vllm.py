@@ -101,10 +101,16 @@ class VllmEngine(Engine):
 
     async def run(self, publish: Publish) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(follow_events(self._events.endpoint, self._events.replay_endpoint, publish))
+            tasks.create_task(
+                follow_events(self._events.endpoint, self._events.replay_endpoint, publish, self.empty_cache)
+            )
             while not self._llm.errored:
                 await asyncio.sleep(0.5)
             raise EngineDiedError("vLLM's engine process died")
+
+    async def empty_cache(self) -> None:
+        """Requests that are running compute their prompts again, and go on."""
+        await self._llm.reset_prefix_cache(reset_running_requests=True)
 
     def kv_usage(self) -> float:
         return self._kv_usage

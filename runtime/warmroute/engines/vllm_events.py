@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import zmq
@@ -19,7 +20,11 @@ class _Batch(msgspec.Struct, array_like=True):
     events: list[KvEvent]
 
 
-async def follow_events(endpoint: str, replay_endpoint: str, publish: Publish) -> None:
+async def follow_events(
+    endpoint: str, replay_endpoint: str, publish: Publish, empty_cache: Callable[[], Awaitable[object]]
+) -> None:
+    """If events are lost for good, it empties the cache: a hot prefix is never announced again, and would hide every
+    block that follows it."""
     context = zmq.asyncio.Context()
     try:
         subscriber = context.socket(zmq.SUB)
@@ -32,8 +37,9 @@ async def follow_events(endpoint: str, replay_endpoint: str, publish: Publish) -
             missed = await _replay(context, replay_endpoint, expected) if latest[0] > expected else []
             for sequence, payload in [*missed, latest]:
                 if sequence > expected:
-                    _log.warning("lost KV events %d to %d: the index starts afresh", expected, sequence - 1)
+                    _log.warning("lost KV events %d to %d: the cache starts afresh", expected, sequence - 1)
                     publish([AllBlocksCleared()])
+                    await empty_cache()
                 if sequence >= expected:
                     publish(_decode(payload))
                     expected = sequence + 1

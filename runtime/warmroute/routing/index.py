@@ -1,7 +1,8 @@
 """A frontend's picture of which prefixes one worker holds."""
 
+import ctypes
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from sys import getsizeof
 
 from warmroute.protocol.frames import CacheChange, EngineInfo
@@ -10,12 +11,19 @@ from warmroute.protocol.frames import CacheChange, EngineInfo
 _MAX_TABLE_BYTES_PER_BLOCK = 96
 
 
+def _untracked(blocks: set[int]) -> set[int]:
+    """A full garbage collection would otherwise visit every block, and stall all streams for most of a second in a
+    large fleet. A set of integers cannot be part of a cycle."""
+    ctypes.pythonapi["PyObject_GC_UnTrack"](ctypes.py_object(blocks))
+    return blocks
+
+
 class PrefixIndex:
     """The blocks that the engine has reported, and those that requests in flight are about to add."""
 
     def __init__(self, engine: EngineInfo) -> None:
         self.block_size = engine.block_size
-        self._blocks: set[int] | dict[int, None] = set()
+        self._blocks: set[int] | dict[int, None] = _untracked(set())
         self._provisional: set[int] = set()
 
     def __len__(self) -> int:
@@ -23,7 +31,8 @@ class PrefixIndex:
 
     def matched_blocks(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's first blocks are here."""
-        for count, block in enumerate(hashes):
+        reported = len(list(takewhile(self._blocks.__contains__, hashes)))
+        for count, block in enumerate(islice(hashes, reported, None), reported):
             if block not in self._blocks and block not in self._provisional:
                 return count
         return len(hashes)
@@ -53,7 +62,7 @@ class PrefixIndex:
         self._blocks.update(change.stored)
         self._blocks.difference_update(change.removed)
         if getsizeof(self._blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(self._blocks) + 16):
-            self._blocks = self._blocks.copy()
+            self._blocks = _untracked(self._blocks.copy())
 
     def hold(self, missing: Sequence[int]) -> None:
         self._provisional.update(missing)
