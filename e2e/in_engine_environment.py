@@ -3,14 +3,15 @@
 import asyncio
 import os
 import tempfile
+from contextlib import closing
 from unittest.mock import AsyncMock
 
 import pytest
 import pytest_asyncio
 
 from e2e.harness.engines import VLLM_ARGS
-from runtime_tests.engine_contract import CachingEngineContract
-from runtime_tests.stack import Stack, until
+from runtime_tests.engine_contract import GREEDY, CachingEngineContract
+from runtime_tests.stack import Stack, events, text_of, until
 from warmroute.engines.catalog import load_engine
 from warmroute.engines.engine import EngineSettings
 from warmroute.engines.vllm_events import follow_events
@@ -19,17 +20,43 @@ from warmroute.protocol.kv_events import AllBlocksCleared, BlockRemoved
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]
 
 
-class TestRealEngines(CachingEngineContract):
-    @pytest_asyncio.fixture(scope="class", loop_scope="module", params=["transformers", "vllm"])
+class RealEngine(CachingEngineContract):
+    @pytest_asyncio.fixture(scope="class", loop_scope="module")
     @classmethod
-    async def served(cls, request):
-        engine = load_engine(request.param, EngineSettings(os.environ["MODEL_FOLDER"], "m", VLLM_ARGS))
-        try:
-            async with Stack() as stack:
-                await stack.add_worker(engine)
-                yield stack
-        finally:
-            engine.close()
+    async def engine(cls):
+        with closing(load_engine(cls.NAME, EngineSettings(os.environ["MODEL_FOLDER"], "m", VLLM_ARGS))) as engine:
+            yield engine
+
+    @pytest_asyncio.fixture(scope="class", loop_scope="module")
+    @classmethod
+    async def served(cls, engine):
+        async with Stack() as stack:
+            await stack.add_worker(engine)
+            yield stack
+
+
+class TestTransformers(RealEngine):
+    NAME = "transformers"
+
+
+class TestVllm(RealEngine):
+    NAME = "vllm"
+
+    async def test_emptying_the_cache_changes_no_stream_and_the_index_follows(self, served, engine):
+        (worker,) = served.connected().values()
+        prompt = list(range(1000, 1070))
+        expected = text_of(await served.complete(prompt, max_tokens=40, **GREEDY))
+        await served.complete("Something else entirely. " * 40, max_tokens=1)
+
+        async with served.stream(prompt, max_tokens=40, **GREEDY) as response:
+            stream = events(response)
+            chunks = [await anext(stream)]
+            await engine.empty_cache()
+            chunks += [chunk async for chunk in stream]
+
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks[:-1]) == expected
+        # Only the stream's own 110 tokens, in blocks of 32.
+        await until(lambda: len(worker.index) == 3)
 
 
 @pytest.mark.parametrize(("kept_batches", "start"), [(100, [BlockRemoved([0])]), (2, [AllBlocksCleared()])])

@@ -125,14 +125,9 @@ def main():
         for system in (Ours, Dynamos):
             with ProcessPoolExecutor(1) as fresh:
                 figures = fresh.submit(measure, system, workers).result()
-            print(
-                f"{workers} workers, {system.__name__}: {{:.3f}} {{:.3f}} {{:.0f}} {{:.0f}}".format(*figures),
-                flush=True,
-            )
+            print(f"{workers} workers, {system.__name__}:", *(f"{figure:.3g}" for figure in figures), flush=True)
     whole_ms, portion_ms = snapshot_pauses_ms()
-    print(
-        f"A snapshot of {SNAPSHOT_BLOCKS} blocks: {whole_ms:.1f} ms whole, {portion_ms:.1f} ms in its longest portion"
-    )
+    print(f"A snapshot of {SNAPSHOT_BLOCKS} blocks: {whole_ms:.1f} ms whole, {portion_ms:.1f} ms at most in portions")
 
 
 if __name__ == "__main__":

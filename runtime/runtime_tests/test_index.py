@@ -157,6 +157,4 @@ def test_the_garbage_collector_never_walks_the_index():
     for change in (CacheChange(16, stored=list(range(5000))), CacheChange(16, removed=list(range(10, 5000)))):
         index.apply(change)
 
-        assert [
-            held for held in gc.get_objects() if isinstance(held, set) and len(held) == len(index) and 9 in held
-        ] == []
+        assert not gc.is_tracked(index._blocks)
