@@ -67,6 +67,17 @@ def test_a_queue_that_holds_steady_is_sized_by_its_clients_unless_it_is_refusing
     assert scaler.replicas == target
 
 
+def test_a_surge_gets_two_workers_more_than_the_average_of_arrivals_asks_for():
+    scaler = Scaler(settings(), 1, 0)
+    worker = WorkerDemand("only", "", 8, 0, 1, 0)
+
+    for second in range(6):
+        scaler.decide(second, {0: FrontendDemand(56 * second, 64 * second, 8 * second, [worker])})
+
+    # Five seconds of 64 a second average 10 over 30 s, which two workers can do.
+    assert scaler.replicas == 4
+
+
 def test_a_fleet_follows_its_load_down_and_then_to_zero():
     policy = built_in(settings(scaleDownDelaySeconds=60, scaleToZeroDelaySeconds=500), 8)
 

@@ -14,6 +14,9 @@ _UTILISATION = 0.85
 # A burst much shorter than the first is over before any new worker could have loaded.
 _LOAD_S = 30
 _SPEED_S = 120
+# A surge shows sooner in a shorter average of the arrivals. It may be only a burst, so it gets only a few workers.
+_SURGE_S = 5
+_SURGE_WORKERS = 2
 # At the start of a burst workers are full but complete little, which would make them look slow.
 _SETTLE_S = 2
 # Fewer completions say too little about a worker's speed.
@@ -77,7 +80,7 @@ class Scaler:
         self.is_degraded = False
         self._now = self._active_at = self._short_queue_at = now
         self._totals: dict[str, FrontendDemand] = {}
-        self._arrivals_per_s = 0.0
+        self._arrivals_per_s = self._surge_per_s = 0.0
         self._busy_workers = 0.0
         self._speed = _Speed()
         self._standing = _StandingQueue()
@@ -98,6 +101,7 @@ class Scaler:
 
         keep = math.exp(-elapsed_s / _LOAD_S)
         self._arrivals_per_s = keep * self._arrivals_per_s + arrived / _LOAD_S
+        self._surge_per_s = math.exp(-elapsed_s / _SURGE_S) * self._surge_per_s + arrived / _SURGE_S
         busy_workers = sum(self._busyness(worker) for worker in self.workers)
         self._busy_workers = keep * self._busy_workers + (1 - keep) * busy_workers
         is_loading = not self.workers and self.replicas > 0 and not self.is_degraded
@@ -163,11 +167,12 @@ class Scaler:
         if self._concurrency is None:
             return max(1, self.replicas)
         to_hold_them_all = math.ceil((queued + running) / (self._concurrency + self.settings.target_queue_depth))
-        rate = self._speed.requests_per_s()
         ready = len(self.workers)
+        to_keep_up = 2 * ready
         # A backlog grows for as long as new workers load, so alone it would ask for far too many.
-        needed_per_s = max(self._arrivals_per_s / _UTILISATION, queued / _BACKLOG_S)
-        to_keep_up = math.ceil(needed_per_s / rate) if rate else 2 * ready
+        if rate := self._speed.requests_per_s():
+            steady = max(self._arrivals_per_s / _UTILISATION, queued / _BACKLOG_S) / rate
+            to_keep_up = math.ceil(max(steady, min(self._surge_per_s / rate, steady + _SURGE_WORKERS)))
         return max(1, ready, to_hold_them_all if is_standing else min(to_hold_them_all, to_keep_up))
 
     def _highest_recent(self, now: float, need: int) -> int:
