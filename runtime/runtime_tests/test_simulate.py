@@ -87,10 +87,17 @@ def test_a_trace_is_read_as_people_save_it_and_put_in_order(trace, encoding, new
     assert [(r.at_s, r.prompt_tokens, r.output_tokens) for r in read_mooncake(trace)] == [(0, 1000, 2), (4, 1100, 3)]
 
 
+def test_whole_numbers_may_have_a_point_or_quotes(trace):
+    trace.write_text('{"timestamp": "5", "input_length": 600.0, "output_length": "7", "hash_ids": [1.0]}')
+
+    assert [(r.prompt_tokens, r.output_tokens) for r in read_mooncake(trace)] == [(600, 7)]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("", "has no requests"),
+        ('{"timestamp": "inf", "input_length": 1, "output_length": 1}', "line 1: .*timestamp"),
         (LINES[0] + '\n{"timestamp": 1}', "line 2: .*input_length"),
         (LINES[0].replace("1100", "100"), "line 1: .* set --trace-block-size"),
     ],

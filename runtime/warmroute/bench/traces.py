@@ -35,7 +35,7 @@ class Request:
 
 
 class _Row(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0)]
+    timestamp: Annotated[float, msgspec.Meta(ge=0, lt=1e19)]
     input_length: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
     output_length: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
     hash_ids: list[int | str] = []
@@ -56,7 +56,7 @@ def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> lis
         if not line.strip():
             continue
         try:
-            row = msgspec.json.decode(line, type=_Row)
+            row = msgspec.json.decode(line, type=_Row, strict=False)
         except msgspec.DecodeError as error:
             shape = "a JSON object with timestamp, input_length, output_length and hash_ids"
             raise SetupError(f"{path}, line {number}: {error}: each line must be {shape}") from None
