@@ -102,6 +102,26 @@ def test_the_overlap_of_a_distrusted_worker_counts_for_nothing():
     assert place(router, prompt((1, 2000))).worker.id == "b"
 
 
+def test_a_distrusted_worker_with_a_full_cache_is_not_waited_on_for_its_prefix():
+    router = fleet("ab")
+    cache(router.workers["a"], prompt((1, 2000)), foreign_load=Load(streams=1), kv_usage=0.9999)
+    report(router.workers["b"], foreign_load=Load(streams=2))
+    for _ in range(8):
+        router.workers["a"].check_hit(predicted_tokens=1000, measured_tokens=0)
+
+    assert place(router, prompt((1, 2000))).worker.id == "b"
+
+
+@pytest.mark.parametrize("events", [True, False])
+def test_an_engine_that_shares_nothing_between_requests_in_flight_stays_trusted(events):
+    router = fleet("a", events=events)
+
+    for placement in [place(router, prompt((1, 200))) for _ in range(20)]:
+        placement.check_hit(0)
+
+    assert router.workers["a"].audit.is_trusted
+
+
 def test_the_debug_line_has_each_candidates_overlap_and_cost(caplog):
     router = fleet("ab")
     cache(router.workers["b"], prompt((1, 97)), foreign_load=Load(streams=2, queued_prefill_tokens=7))

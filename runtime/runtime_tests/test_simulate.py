@@ -13,7 +13,7 @@ from warmroute.bench.results import Result, Spread
 from warmroute.bench.rivals import POLICIES
 from warmroute.bench.scenario import BuiltIn, Scenario
 from warmroute.bench.search import fewest_workers, highest_speed
-from warmroute.bench.traces import read_mooncake
+from warmroute.bench.traces import Request, read_mooncake
 from warmroute.bench.workloads import make_workload
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
@@ -42,7 +42,7 @@ def test_the_json_has_the_figures_that_can_be_worked_out_by_hand(trace):
 
     report = json.loads(simulate(trace, "--json", "--policy=round-robin", "--workers=1", *flags).stdout)
 
-    assert (report["version"], report["simulated"], report["requests"]) == (1, True, 2)
+    assert (report["version"], report["simulated"], report["results"][0].pop("requests")) == (1, True, 2)
     assert report["results"] == [
         {
             **{"policy": "round-robin", "workers": 1, "speed": 1, "requests_per_s": 0.5, "hit_rate": 1000 / 2100},
@@ -56,7 +56,7 @@ def test_the_json_has_the_figures_that_can_be_worked_out_by_hand(trace):
 def test_the_table_and_the_plot_have_every_policy(trace, tmp_path, flags):
     table = simulate(trace, "--plot", tmp_path / "plot.svg", *flags).stdout.splitlines()
 
-    assert table[0] == f"Simulated: 2 requests of {trace.name}"
+    assert table[0] == f"Simulated: {trace.name}"
     assert {line.split()[0] for line in table[2:]} == set(POLICIES)
     assert [name for name in POLICIES if name not in (tmp_path / "plot.svg").read_text()] == []
 
@@ -68,6 +68,7 @@ def test_the_table_and_the_plot_have_every_policy(trace, tmp_path, flags):
         (["--speed=0"], "'0' is not a decimal number above 0"),
         (["--target=ttft=2"], "not like ttft_p90=2"),
         (["--search=workers"], "needs a target"),
+        (["--target=ttft_p90=9", "--policy=warmroute"], "give a longer trace"),
         (["--plot=plot.doc"], "end its name in .png"),
         (["--cache-tokens=1000"], "set --cache-tokens to 1152"),
         (["--target=ttft_p90=0.001", "--policy=warmroute"], "cannot be met"),
@@ -112,7 +113,7 @@ def test_a_bad_trace_is_refused_with_its_line(trace, text, words):
 def crowded(workers, speed):
     """A fleet whose every figure is its load per worker, plus a second."""
     spread = Spread(*[1 + speed / workers] * 4)
-    return Result("any", workers, speed, speed, 0, spread, spread)
+    return Result("any", workers, speed, 100, speed, 0, spread, spread)
 
 
 @pytest.mark.parametrize("start", [1, 8, 100])
@@ -120,6 +121,28 @@ def test_a_search_finds_the_limit_from_either_side(start):
     assert fewest_workers(lambda workers: crowded(workers, 25), start, {"ttft_p90": 3}).workers == 13
     assert 9.6 < highest_speed(lambda speed: crowded(5, speed), start, {"latency_mean": 3}).speed <= 10
     assert not fewest_workers(lambda workers: crowded(workers, 25), start, {"ttft_p90": 0.9}).meets_target
+
+
+def test_a_search_goes_on_from_an_overload_so_deep_that_half_the_load_hardly_helps():
+    def run(speed):
+        spread = Spread(*[min(100, speed)] * 4)
+        return Result("any", 1, speed, 100, speed, 0, spread, spread)
+
+    assert highest_speed(run, 512, {"ttft_p90": 2}).speed == 2
+
+
+def test_a_prompt_that_is_cached_but_for_one_token_gets_its_first_after_one_step():
+    fleet = VirtualFleet(POLICIES["warmroute"](Random(0)), [Hardware(Rates(0.01, 0, 0), block_size=64)])
+
+    _, again = fleet.run([Request(at_s, [(1, 1025)], 500) for at_s in (0, 10)])
+
+    assert (again.cached_tokens, again.first_token_at) == (1024, pytest.approx(10.01))
+
+
+def test_a_workload_lasts_as_long_at_any_speed_so_the_rate_follows_the_speed():
+    slow, fast = (make_workload("agents", None, speed=speed, seed=0) for speed in (1, 3))
+
+    assert (slow[-1].at_s, fast[-1].at_s, len(fast) / len(slow)) == pytest.approx((300, 300, 3), rel=0.1)
 
 
 def test_each_workers_rates_are_learned_from_its_outputs():

@@ -43,11 +43,10 @@ def test_requests_wait_in_order_until_the_worker_has_room(step, policy):
 @pytest.mark.parametrize(("later_s", "first"), [(0.1, "short"), (60, "long")])
 def test_a_short_prompt_passes_a_long_one_only_if_it_came_soon_after(later_s, first):
     router = fleet("a")
-    router.submit("earlier", prompt((3, 100)), 0)
     router.submit("long", prompt((1, 10_000)), 0)
     router.submit("short", prompt((2, 100)), later_s)
 
-    assert [serve_one(router, 1) for _ in range(2)] == ["earlier", first]
+    assert serve_one(router, 1) == first
 
 
 def test_a_flood_of_urgent_requests_does_not_starve_the_others():

@@ -60,7 +60,7 @@ class VirtualWorker:
             else:
                 record.first_token_at, record.cached_tokens = now, job.cached_tokens or 0
                 self._speed.add_prefill(placement.prompt_tokens - record.cached_tokens)
-                self.state.check_hit(predicted_tokens=placement.predicted_tokens, measured_tokens=record.cached_tokens)
+                placement.check_hit(record.cached_tokens)
             placement.add_output(batch.steps)
             if job.is_done:
                 record.finished_at = now

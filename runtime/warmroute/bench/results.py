@@ -24,12 +24,18 @@ class Result(Struct, frozen=True, omit_defaults=True):
     policy: str
     workers: int
     speed: float
+    requests: int
     requests_per_s: float
     hit_rate: float
     ttft_s: Spread
     latency_s: Spread
     # After a search.
     meets_target: bool | None = None
+
+    @property
+    def span_s(self) -> float:
+        """From the first arrival to the last."""
+        return self.requests / self.requests_per_s if self.requests_per_s else 0
 
     def figure(self, name: str) -> float:
         """By a name such as ttft_p90."""
@@ -43,7 +49,6 @@ class Report(Struct, frozen=True, kw_only=True):
     version: int = 1
     simulated: bool = True
     trace: str
-    requests: int
     # The flags that describe the hardware and the search, with underscores in their names.
     settings: dict[str, object]
     results: list[Result]
@@ -55,6 +60,7 @@ def summarize(records: Sequence[Record], *, policy: str, workers: int, speed: fl
         policy=policy,
         workers=workers,
         speed=speed,
+        requests=len(records),
         requests_per_s=len(records) / span_s if span_s else 0,
         hit_rate=sum(r.cached_tokens for r in records) / sum(r.request.prompt_tokens for r in records),
         ttft_s=Spread.of([record.first_token_at - record.request.at_s for record in records]),
@@ -63,12 +69,12 @@ def summarize(records: Sequence[Record], *, policy: str, workers: int, speed: fl
 
 
 def table(results: Sequence[Result]) -> str:
-    heads = ["Policy", "Workers", "Speed", "Requests/s", "Hit rate", "TTFT p50", "p90", "p99", "Latency mean", "p99"]
-    rows = [heads]
+    heads = ["Policy", "Workers", "Speed", "Requests", "Per second", "Hit rate"]
+    rows = [[*heads, "TTFT p50", "p90", "p99", "Latency mean", "p99"]]
     for r in results:
         seconds = (r.ttft_s.p50, r.ttft_s.p90, r.ttft_s.p99, r.latency_s.mean, r.latency_s.p99)
         name = r.policy + " (target missed)" * (r.meets_target is False)
-        load = [str(r.workers), f"{r.speed:g}", f"{r.requests_per_s:.1f}", f"{r.hit_rate:.1%}"]
+        load = [str(r.workers), f"{r.speed:g}", str(r.requests), f"{r.requests_per_s:.1f}", f"{r.hit_rate:.1%}"]
         rows.append([name, *load, *(f"{value:.{3 if value < 1 else 2}f} s" for value in seconds)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)

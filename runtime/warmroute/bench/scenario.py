@@ -20,7 +20,7 @@ from warmroute.protocol.frames import Rates
 @dataclass(frozen=True)
 class BuiltIn:
     name: str
-    requests: int
+    requests: int | None
 
 
 @dataclass(frozen=True)

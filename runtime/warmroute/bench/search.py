@@ -9,7 +9,7 @@ from warmroute.bench.results import Result
 _MAX_DOUBLINGS = 10
 # The search for a load ends when it is known within this factor.
 _PRECISION = 1.04
-# Twice the room that gains less than this will not meet the target: the prompts alone take too long.
+# If workers hardly ever have two requests, and twice the room gains less than this, the prompts alone take too long.
 _MIN_GAIN = 1.01
 
 
@@ -51,9 +51,9 @@ def _search(
             break
         missed, level = level, easier(level)
         result = run(level)
-        if _excess(result, target) > 1 and (
-            doublings == _MAX_DOUBLINGS or excess < _MIN_GAIN * _excess(result, target)
-        ):
+        is_light = result.requests_per_s * result.latency_s.mean < result.workers
+        is_hopeless = is_light and excess < _MIN_GAIN * _excess(result, target)
+        if _excess(result, target) > 1 and (is_hopeless or doublings == _MAX_DOUBLINGS):
             return replace(result, meets_target=False)
     for _ in range(2 * _MAX_DOUBLINGS):
         probe = harder(level) if missed is None else between(level, missed)

@@ -4,11 +4,15 @@ A higher speed brings more users. It does not make a user think faster, as speed
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Iterator
-from itertools import accumulate, count, islice
+from itertools import accumulate, count
 from random import Random
 
 from warmroute.bench.traces import Request
+
+_DEFAULT_REQUESTS = 4000
+_DEFAULT_S = 300.0
 
 _Runs = list[tuple[int, int]]
 
@@ -73,7 +77,13 @@ def _unique(source: _Source, speed: float) -> Iterator[list[Request]]:
 WORKLOADS = {"chat": _chat, "agents": _agents, "rag": _rag, "unique": _unique}
 
 
-def make_workload(name: str, requests: int, *, speed: float, seed: int) -> list[Request]:
-    """The first `requests` to arrive."""
-    sessions = islice(WORKLOADS[name](_Source(seed), speed), requests)
-    return sorted((request for session in sessions for request in session), key=lambda r: r.at_s)[:requests]
+def make_workload(name: str, requests: int | None, *, speed: float, seed: int) -> list[Request]:
+    """The first `requests` to arrive. By default, enough for conversations to reach their full load."""
+    least, until_s = (requests, 0) if requests else (_DEFAULT_REQUESTS, _DEFAULT_S)
+    made: list[Request] = []
+    for number, session in enumerate(WORKLOADS[name](_Source(seed), speed)):
+        if number >= least and session[0].at_s > until_s:
+            break
+        made += session
+    made.sort(key=lambda request: request.at_s)
+    return made[: max(least, bisect(made, until_s, key=lambda request: request.at_s))]

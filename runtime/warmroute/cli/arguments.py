@@ -82,7 +82,7 @@ def _add_simulation(command: _Parser) -> None:
     several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}
     command.flag("--workers", help="how many workers", default="8", **whole)
     command.flag("--speed", help="multiplies the rate of requests; several values give a curve", **several)
-    command.flag("--requests", help="replay only the first N (default: a whole trace, 4000 of a workload)", **whole)
+    command.flag("--requests", help="replay only the first N (default: a whole trace, 5 min of a workload)", **whole)
     command.flag("--policy", help="the policies to compare (default: all)", type=values.names, metavar="NAME,...")
     command.flag("--target", help="search for a limit, such as ttft_p90=2", type=values.latency_target, metavar="LIMIT")
     command.choice(

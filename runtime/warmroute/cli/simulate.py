@@ -26,7 +26,6 @@ from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.frames import Rates
 
-_BUILT_IN_REQUESTS = 4000
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _REPORTED_FLAGS = (
     *("cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens", "worker_speeds"),
@@ -44,11 +43,14 @@ def main(arguments: argparse.Namespace) -> None:
             results.append(result)
             say(f"{len(results)} of {len(runs)}: {result.policy}")
 
-    requests = len(scenario.requests(1))
-    title = printable(f"Simulated: {requests} requests of {Path(arguments.trace).name}")
+    if arguments.search == "load" and any(r.meets_target and r.span_s < r.latency_s.mean for r in results):
+        raise SetupError(
+            "the target is met even if all requests come at once: give a longer trace, or tighten it"
+        )
+    title = printable(f"Simulated: {Path(arguments.trace).name}")
     if arguments.json:
         settings = {name: getattr(arguments, name) for name in _REPORTED_FLAGS}
-        report = Report(trace=printable(arguments.trace), requests=requests, settings=settings, results=results)
+        report = Report(trace=printable(arguments.trace), settings=settings, results=results)
         sys.stdout.write(msgspec.json.format(msgspec.json.encode(report)).decode() + "\n")
     else:
         print(title, table(results), sep="\n")
@@ -86,7 +88,7 @@ def _scenario(arguments: argparse.Namespace) -> Scenario:
         arguments.max_num_batched_tokens,
     )
     traffic = (
-        BuiltIn(arguments.trace, arguments.requests or _BUILT_IN_REQUESTS)
+        BuiltIn(arguments.trace, arguments.requests)
         if arguments.trace in WORKLOADS
         else read_mooncake(Path(arguments.trace), arguments.trace_block_size)[: arguments.requests]
     )

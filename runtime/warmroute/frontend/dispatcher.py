@@ -107,7 +107,7 @@ class Dispatcher:
 
     def _deliver(self, stream: Stream, placement: Placement, delta: Delta, now: float) -> None:
         if delta.cached_tokens is not None:
-            placement.worker.check_hit(predicted_tokens=placement.predicted_tokens, measured_tokens=delta.cached_tokens)
+            placement.check_hit(delta.cached_tokens)
         if tokens := len(delta.token_ids):
             placement.add_output(tokens)
             if stream.last_output_at is None:

@@ -26,8 +26,6 @@ _SHORT_OPENING = 0.5
 def cost_s(worker: WorkerState, tokens: int, new_tokens: int, now: float, usual: UsualAnswer) -> float:
     load, rates = worker.load, worker.rates
     token_s, streams = rates.prefill_token_s, load.streams
-    if not worker.audit.is_trusted:
-        new_tokens = tokens
     first_token_s = prefill_s = token_s * new_tokens
     if owed := load.queued_prefill_tokens:
         # A backlog that should have ended by now counts for as long as it is late.

@@ -29,6 +29,10 @@ class PrefixIndex:
     def __len__(self) -> int:
         return len(self._blocks)
 
+    def __contains__(self, block: int) -> bool:
+        """A provisional block is not."""
+        return block in self._blocks
+
     def matched_blocks(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's first blocks are here."""
         reported = len(list(takewhile(self._blocks.__contains__, hashes)))
@@ -98,7 +102,7 @@ class PredictedIndex(PrefixIndex):
 
     def note_gap(self, *, was_too_hopeful: bool) -> None:
         wanted = len(self._blocks) // 2 if was_too_hopeful else 2 * self._capacity
-        self._capacity = min(self._max_capacity, max(self._max_capacity // 256, wanted))
+        self._capacity = min(self._max_capacity, max(1, self._max_capacity // 256, wanted))
         self._evict()
 
     def _evict(self) -> None:

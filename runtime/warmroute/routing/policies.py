@@ -1,6 +1,7 @@
 """The values of `router.policy`."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from random import Random
 
 from warmroute.routing.admission import has_room
@@ -20,7 +21,7 @@ def make_picker(policy: Policy, random: Random) -> Picker:
 
     def pick(prefix: Prefix, workers: Sequence[WorkerState], now: float, usual: UsualAnswer) -> WorkerState | None:
         nonlocal last_id
-        roomy = [worker for worker in workers if has_room(worker, worker.new_tokens(prefix))]
+        roomy = list(compress(workers, map(has_room, workers, prefix.new_tokens(workers))))
         if not roomy:
             return None
         if policy == "random":

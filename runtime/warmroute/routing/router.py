@@ -30,11 +30,17 @@ class Placement(Booking):
         self._hashes = prefix.hashes(index.block_size)
         matched = index.matched_blocks(self._hashes)
         self.predicted_tokens = matched * index.block_size
+        self._is_provisional = matched > 0 and self._hashes[matched - 1] not in index
         self._missing = self._hashes[matched:]
         index.hold(self._missing)
         worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=self.predicted_tokens)
         new_tokens = prefix.tokens - self.predicted_tokens * worker.audit.is_trusted
         super().__init__(worker.load, prompt_tokens=prefix.tokens, prefill_tokens=new_tokens)
+
+    def check_hit(self, measured_tokens: int) -> None:
+        # A hit on a request in flight can fail through no fault of the index: that one may be cancelled.
+        if not self._is_provisional:
+            self.worker.check_hit(predicted_tokens=self.predicted_tokens, measured_tokens=measured_tokens)
 
     def close(self) -> None:
         super().close()
@@ -55,7 +61,10 @@ class Router(Generic[Ticket]):
 
     def submit(self, ticket: Ticket, prefix: Prefix, now: float, *, priority: float = 0) -> None:
         """Lower priorities go first."""
-        # Alone in the queue, as most requests are, it need not be sized. It then yields to none of its priority.
+        # Most requests are alone in the queue, and so need not be sized until another comes.
+        if len(self.queue) == 1:
+            alone = self.queue.head(now)
+            alone.due_at = alone.arrived_at + self._yields_s(alone.prefix)
         yields_s = self._yields_s(prefix) if self.queue else 0
         self.queue.add(ticket, prefix, now, priority=priority, yields_s=yields_s)
 

@@ -29,7 +29,7 @@ class Prefix:
         return self._hashes[block_size]
 
     def new_tokens(self, workers: "Sequence[WorkerState]") -> list[int]:
-        """The part of the prompt that each worker would have to compute."""
+        """The part of the prompt that each worker would have to compute. For a distrusted one, that is all of it."""
         news, size, blocks = [], 0, 0
         for worker in workers:
             index = worker.index
@@ -38,7 +38,7 @@ class Prefix:
                 hashes = self.hashes(size)
             # Most workers hold the same opening and no more, so the last answer is a good guess.
             blocks = index.estimate_blocks(hashes, blocks)
-            news.append(self.tokens - blocks * size)
+            news.append(self.tokens - blocks * size if worker.audit.is_trusted else self.tokens)
         return news
 
 
@@ -125,4 +125,6 @@ class WorkerState:
         return wanted
 
     def new_tokens(self, prefix: Prefix) -> int:
-        return prefix.new_tokens([self])[0]
+        """By the index alone, trusted or not."""
+        size = self.index.block_size
+        return prefix.tokens - size * self.index.estimate_blocks(prefix.hashes(size), 0)

@@ -34,6 +34,7 @@ class Job:
     ) -> None:
         """`next_tokens` maps a context and a count to that many tokens."""
         self.token_ids = array("I", prompt_ids)
+        self.prompt_tokens = len(prompt_ids)
         self.final_length = len(prompt_ids) + max_tokens
         self.table = BlockTable(salt)
         self.next_tokens = next_tokens
@@ -94,6 +95,9 @@ class Scheduler:
         rates = self._rates
         step_s = rates.step_s + rates.prefill_token_s * prefill_tokens + rates.held_token_s * held_tokens
         if horizon_s <= step_s or prefill_tokens or has_preempted or not budget or not chunks:
+            return Batch(chunks, step_s)
+        # A prompt with one token left to compute looks like a decode, but the time of its first token matters.
+        if any(len(job.token_ids) == job.prompt_tokens for job in chunks):
             return Batch(chunks, step_s)
         return self._merge_steps(chunks, step_s, horizon_s)
 
