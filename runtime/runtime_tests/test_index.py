@@ -158,3 +158,11 @@ def test_the_garbage_collector_never_walks_the_index():
         index.apply(change)
 
         assert not gc.is_tracked(index._blocks)
+
+
+@pytest.mark.parametrize(("evicted", "matched"), [([0], 0), (range(21, 29), 21), (range(33, 40), 33), ([], 40)])
+def test_a_match_ends_where_a_run_of_evicted_blocks_begins(evicted, matched):
+    index = fleet("a").workers["a"].index
+    index.apply(CacheChange(16, stored=list(range(40)), removed=list(evicted)))
+
+    assert index.matched_blocks(range(40)) == matched

@@ -44,9 +44,7 @@ def main(arguments: argparse.Namespace) -> None:
             say(f"{len(results)} of {len(runs)}: {result.policy}")
 
     if arguments.search == "load" and any(r.meets_target and r.span_s < r.latency_s.mean for r in results):
-        raise SetupError(
-            "the target is met even if all requests come at once: give a longer trace, or tighten it"
-        )
+        raise SetupError("the target is met even if all requests come at once: give a longer trace, or tighten it")
     title = printable(f"Simulated: {Path(arguments.trace).name}")
     if arguments.json:
         settings = {name: getattr(arguments, name) for name in _REPORTED_FLAGS}

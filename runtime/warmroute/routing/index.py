@@ -9,6 +9,8 @@ from warmroute.protocol.frames import CacheChange, EngineInfo
 
 # With the 48 bytes of a hash, this bounds what a block costs. A set that has just grown can take up to 128.
 _MAX_TABLE_BYTES_PER_BLOCK = 96
+# Engines evict runs of blocks, and a look-up is a trip to main memory.
+_CHECKED_STRIDE = 8
 
 
 def _untracked(blocks: set[int]) -> set[int]:
@@ -34,10 +36,12 @@ class PrefixIndex:
         return block in self._blocks
 
     def matched_blocks(self, hashes: Sequence[int]) -> int:
-        """How many of a prompt's first blocks are here."""
-        reported = len(list(takewhile(self._blocks.__contains__, hashes)))
-        for count, block in enumerate(islice(hashes, reported, None), reported):
-            if block not in self._blocks and block not in self._provisional:
+        """How many of a prompt's first blocks are here. A small hole among reported ones can go unnoticed."""
+        blocks = self._blocks
+        checked = _CHECKED_STRIDE * len(list(takewhile(blocks.__contains__, hashes[::_CHECKED_STRIDE])))
+        start = max(0, checked - _CHECKED_STRIDE)
+        for count, block in enumerate(hashes[start:], start):
+            if block not in blocks and block not in self._provisional:
                 return count
         return len(hashes)
 
