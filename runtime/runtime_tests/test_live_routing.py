@@ -196,3 +196,20 @@ async def test_waiting_requests_go_in_order_of_priority(stack):
     await asyncio.gather(*requests)
 
     assert b"".join(bytes(r.token_ids) for r in engine.requests).split() == b"running first second third last".split()
+
+
+async def test_an_engine_that_does_not_say_how_full_it_is_has_its_running_requests_blocks_counted(stack):
+    engine = Puppet(has_kv_events=True)
+    worker = await stack.add_worker(engine)
+    state = stack.connected()[worker.id]
+    answers = asyncio.gather(*(stack.complete("a" * 1600 + tail * 15) for tail in "bc"))
+    await until(lambda: engine.open_streams == 2)
+
+    # Of 1,000 blocks: 100 that they share, and one each of their own.
+    for usage in (0.101, 0.102):
+        engine.feed(b"!")
+        await until(lambda usage=usage: state.kv_usage == pytest.approx(usage))
+
+    engine.feed(None, None)
+    await answers
+    await until(lambda: state.kv_usage == 0)

@@ -49,9 +49,9 @@ class Engine(ABC):
     async def run(self, publish: Publish) -> None:
         """Does the engine's background work and passes on its KV events. Ends only by raising."""
 
-    def kv_usage(self) -> float:
-        """The share of the KV cache that running requests hold, or 0 when the engine does not say."""
-        return 0.0
+    def kv_usage(self) -> float | None:
+        """The share of the KV cache that running requests hold, or None when the engine does not say."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Ends the engine's threads and processes."""

@@ -1,16 +1,28 @@
-"""What a worker measures of its engine, over the streams of all frontends: cache hits and speed."""
+"""What a worker measures of its engine, over the streams of all frontends: cache hits, KV usage and speed."""
 
-from warmroute.protocol.requests import Delta
+from warmroute.engines.engine import Engine
+from warmroute.protocol.requests import Delta, TokenRequest
 from warmroute.routing.load import Booking, HitCounter
 from warmroute.routing.speed import Speedometer
+from warmroute.worker.held_blocks import HeldBlocks
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.hits = HitCounter()
         self.speed = Speedometer()
+        self._engine = engine
+        self._held = HeldBlocks(engine.info) if engine.info.has_kv_events and engine.kv_usage() is None else None
 
-    def add(self, delta: Delta, booking: Booking) -> None:
+    def kv_usage(self) -> float:
+        return self._held.usage() if self._held else self._engine.kv_usage() or 0
+
+    def close(self, booking: Booking) -> None:
+        booking.close()
+        if self._held:
+            self._held.remove(booking)
+
+    def add(self, delta: Delta, booking: Booking, request: TokenRequest) -> None:
         """Books the delta, too."""
         if delta.cached_tokens is not None:
             # An engine file can claim anything.
@@ -25,3 +37,5 @@ class Meter:
             else:
                 self.speed.add_prefill(computed_tokens)
             booking.add_output(tokens)
+            if self._held:
+                self._held.add(booking, request)

@@ -24,7 +24,7 @@ class WorkerMetrics(Collector):
             (gauge, "queue_depth", "Requests here that have no first token yet", load.prefilling_streams),
             (gauge, "requests_in_flight", "Requests on this worker, from all frontends", load.streams),
             (gauge, "queued_prefill_tokens", "Prompt tokens still to compute", load.queued_prefill_tokens),
-            (gauge, "kv_usage", "Share of the KV cache that running requests hold", worker.engine.kv_usage()),
+            (gauge, "kv_usage", "Share of the KV cache that running requests hold", worker.meter.kv_usage()),
         ):
             metric = family(f"warmroute_{name}", meaning, labels=["model", "worker"])
             metric.add_metric([self._model_name, worker.id], value)

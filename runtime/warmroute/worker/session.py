@@ -72,7 +72,7 @@ class Session:
                     if _is_cancelled():
                         # The engine swallowed the cancellation. Its early end must not pass for a whole answer.
                         return
-                    self._meter.add(delta, booking)
+                    self._meter.add(delta, booking, submit.request)
                     self.deltas.append(delta)
                     self._on_change()
         except EngineDiedError:
@@ -91,7 +91,7 @@ class Session:
             _log.exception("a request failed in the engine")
             self.failures.append(Failure(submit.stream_id, Fault.ENGINE, f"the engine failed: {first_line(error)}"))
         finally:
-            booking.close()
+            self._meter.close(booking)
             self._on_change()
 
 

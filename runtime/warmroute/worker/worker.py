@@ -41,7 +41,7 @@ class Worker:
     def __init__(self, engine: Engine, worker_id: str, key: bytes) -> None:
         self.engine = engine
         self.id = worker_id
-        self.meter = Meter()
+        self.meter = Meter(engine)
         self.is_draining = False
         self._key = key
         self._tokenizer = Tokenizer(engine.card.tokenizer_json)
@@ -128,7 +128,7 @@ class Worker:
             changes = session.cache_feed.take()
             step = Step(
                 foreign_load=self.load(without=session),
-                kv_usage=self.engine.kv_usage(),
+                kv_usage=self.meter.kv_usage(),
                 hits=self.meter.hits.hits,
                 rates=None if rates is session.sent_rates else rates,
                 draining=self.is_draining,
