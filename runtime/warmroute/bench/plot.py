@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from warmroute.bench.results import Result
 
@@ -17,6 +18,13 @@ _SEARCH_PANELS: dict[str, _Panel] = {
     "load": ("Requests a second within the target", lambda result: result.requests_per_s * bool(result.meets_target)),
     "workers": ("Workers needed", lambda result: result.workers if result.meets_target else float("nan")),
 }
+
+
+class _SomeTicks(LogFormatter):
+    """Labels the ticks that matplotlib would, as plain numbers."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
 
 
 def draw(results: Sequence[Result], path: Path, *, title: str, search: str | None) -> None:
@@ -42,6 +50,7 @@ def draw(results: Sequence[Result], path: Path, *, title: str, search: str | Non
         if name.endswith("(s)"):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(_SomeTicks(minor_thresholds=(2, 0.5)))
         if not number:
             axes.legend()
     figure.savefig(path, dpi=100)
