@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import json
 import math
 import statistics
 import sys
@@ -12,7 +11,9 @@ from datetime import datetime
 from pathlib import Path
 
 from benchmarks.scaled_fleet import Outcome, Policy, Request, ScaledFleet, built_in
+from warmroute.bench.traces import read_mooncake
 from warmroute.protocol.demand import FrontendDemand
+from warmroute.protocol.errors import SetupError
 from warmroute.spec.models import Autoscaling
 
 PEAK_WORKERS = 8
@@ -22,11 +23,10 @@ START_S = 90
 def read_trace(path: Path) -> list[Request]:
     """Azure's CSV, or Mooncake's JSON Lines, of which only the times and lengths are used."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if path.suffix == ".jsonl":
-                lines = map(json.loads, filter(str.strip, file))
-                rows = [(line["timestamp"] / 1000, line["input_length"], line["output_length"]) for line in lines]
-            else:
+        if path.suffix == ".jsonl":
+            rows = [(r.at_s, r.prompt_tokens, r.output_tokens) for r in read_mooncake(path)]
+        else:
+            with path.open(encoding="utf-8-sig", newline="") as file:
                 rows = [
                     (
                         datetime.fromisoformat(r["TIMESTAMP"]).timestamp(),
@@ -36,6 +36,8 @@ def read_trace(path: Path) -> list[Request]:
                     for r in csv.DictReader(file)
                 ]
         first = min(rows)[0]
+    except SetupError as error:
+        sys.exit(f"error: {error}")
     except (OSError, KeyError, ValueError, TypeError) as error:
         sys.exit(f"error: cannot read {path} ({error!r}): give an Azure LLM inference trace, or a Mooncake one")
     return [Request(at - first, max(1, prompt), max(1, output)) for at, prompt, output in sorted(rows)]

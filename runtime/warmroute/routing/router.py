@@ -69,7 +69,7 @@ class Router(Generic[Ticket]):
         self.queue.add(ticket, prefix, now, priority=priority, yields_s=yields_s)
 
     def accepting(self) -> list[WorkerState]:
-        return [worker for worker in self.workers.values() if not (worker.draining or worker.is_silent)]
+        return [worker for worker in self.workers.values() if worker.is_accepting]
 
     def place(self, now: float) -> Iterator[tuple[Ticket, Placement]]:
         """Takes requests off the queue for as long as there is room."""

@@ -123,12 +123,12 @@ class Worker:
         self._is_flush_due = False
         # Not the loop's clock, which uvloop rounds to milliseconds.
         self.meter.speed.tick(time.monotonic(), self.load())
-        rates = self.meter.speed.rates
+        rates, kv_usage = self.meter.speed.rates, self.meter.kv_usage()
         for session in self._sessions:
             changes = session.cache_feed.take()
             step = Step(
                 foreign_load=self.load(without=session),
-                kv_usage=self.meter.kv_usage(),
+                kv_usage=kv_usage,
                 hits=self.meter.hits.hits,
                 rates=None if rates is session.sent_rates else rates,
                 draining=self.is_draining,
