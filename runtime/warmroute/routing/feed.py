@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from warmroute.protocol.frames import CacheChange
 
-# A frontend applies this many in well under a millisecond.
+# A frontend applies this many in well under a millisecond, except when its table has to grow.
 PORTION_BLOCKS = 8192
 
 
