@@ -14,7 +14,7 @@ from runtime_tests.engine_contract import GREEDY, CachingEngineContract
 from runtime_tests.stack import Stack, events, text_of, until
 from warmroute.engines.catalog import load_engine
 from warmroute.engines.engine import EngineSettings
-from warmroute.engines.vllm_events import follow_events
+from warmroute.engines.vllm.events import follow_events
 from warmroute.protocol.kv_events import AllBlocksCleared, BlockRemoved
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(300)]

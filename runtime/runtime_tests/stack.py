@@ -15,7 +15,7 @@ from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
-from warmroute.frontend.routes import add_routes
+from warmroute.frontend.openai.routes import add_routes
 from warmroute.frontend.timings import Timings
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.registration import ModelRecord
@@ -74,7 +74,8 @@ async def events(response):
 
 
 class Stack:
-    def __init__(self, policy="kv", api_keys=None, **limits):
+    def __init__(self, policy="kv", api_keys=None, allowed_origins=(), **limits):
+        self._allowed_origins = allowed_origins
         self._api_keys = ApiKeys(api_keys)
         self.metrics = CollectorRegistry()
         self.fleet = Fleet(KEY, policy, Limits(**limits), Timings(self.metrics))
@@ -86,7 +87,7 @@ class Stack:
 
     async def __aenter__(self):
         app = base_app(lambda: True, self.metrics)
-        add_routes(app, self.fleet, self._api_keys)
+        add_routes(app, self.fleet, self._api_keys, self._allowed_origins)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.client = httpx.AsyncClient(

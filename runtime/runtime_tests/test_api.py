@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from runtime_tests.stack import CARD, EOS, Puppet, Stack, events, sim, text_of
-from warmroute.frontend.bodies import CompletionBody
+from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.protocol.errors import RequestError, SetupError
 from warmroute.text.tokenizer import Tokenizer
 
@@ -114,8 +114,8 @@ async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
         ({"model": "other"}, 404, "model", "use m"),
         ({"temperature": -1}, 400, "temperature", "greater than or equal to 0"),
         ({"temperature": "warm"}, 400, "temperature", "valid number"),
-        ({"max_tokens": 0}, 400, "max_tokens", "greater than or equal to 1"),
-        ({"max_tokens": 4092}, 400, "max_tokens", "at most 4091"),
+        ({"max_tokens": 0}, 400, "max_tokens", "at least 1, or add echo"),
+        ({"max_tokens": 4097}, 400, "max_tokens", "4097, over the context of 4096"),
         ({"min_tokens": 17}, 400, "min_tokens", "at most 16"),
         ({"seed": 2**64}, 400, "seed", "less than"),
         ({"n": 10**9}, 400, "n", "can have 256"),
@@ -129,9 +129,13 @@ async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
         ({"prompt": [2**70]}, 400, "prompt", "this model's are 0 to"),
         ({"prompt": "x" * 4096}, 400, "prompt", "4096 tokens"),
         ({"prompt": "x" * 100_000}, 400, "prompt", "100000 characters"),
-        ({"logprobs": 0}, 400, "logprobs", "not supported"),
+        ({"best_of": 2}, 400, "best_of", "not supported"),
+        ({"use_beam_search": True}, 400, "use_beam_search", "no beam search"),
+        ({"suffix": "."}, 400, "suffix", "not supported"),
+        ({"logprobs": -1}, 400, "logprobs", "greater than or equal to 0"),
+        ({"prompt_logprobs": 1}, 400, "prompt_logprobs", "turn stream off"),
+        ({"truncate_prompt_tokens": 0}, 400, "truncate_prompt_tokens", "from 1 to 4096"),
         ({"tools": [{"type": "function"}]}, 400, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format", "not supported"),
     ],
 )
 async def test_a_bad_request_gets_a_json_error_that_names_the_cause(stack, fields, status, param, words):

@@ -8,7 +8,8 @@ import yaml
 
 from runtime_tests.stack import sim
 from warmroute.cli.arguments import build_parser
-from warmroute.frontend.bodies import ChatBody, CompletionBody
+from warmroute.frontend.openai.chat_body import ChatBody
+from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.spec.crd import custom_resource_definition
 from warmroute.spec.validation import parse_spec
 from warmroute.worker.metrics import WorkerMetrics

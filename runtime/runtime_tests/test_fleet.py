@@ -85,7 +85,7 @@ async def test_clients_that_leave_at_any_stage_free_the_engine_and_the_counters(
     await until(lambda: stack.metric("queue_depth") == stack.metric("requests_in_flight") == engine.open_streams == 0)
 
     await until(lambda: worker.load() == Load())
-    assert (stack.connected()[worker.id].load, stack.model.waiting_bytes) == (LoadBook(), 0)
+    assert (stack.connected()[worker.id].load, stack.model.waiting_bytes()) == (LoadBook(), 0)
 
 
 async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):

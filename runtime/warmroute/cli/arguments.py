@@ -143,6 +143,12 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
         type=Path,
         metavar="FOLDER",
     )
+    run.flag(
+        "--allowed-origins",
+        help="the web pages that may call the API, with commas between (default: none)",
+        type=values.origins,
+        metavar="ORIGINS",
+    )
     run.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
 
     operator = command("operator", "Run the controller, in a cluster or with a kubeconfig.")

@@ -9,8 +9,7 @@ import uvicorn
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-# Longer than the idle timeout of common load balancers, so that they close a connection before we do.
-_KEEP_ALIVE_S = 75
+from warmroute.cli.connections import IDLE_S, BoundedConnection, drop_stalled_readers
 
 
 def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
@@ -34,11 +33,12 @@ def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAP
 class HttpServer(uvicorn.Server):
     def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         config = uvicorn.Config(
-            app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            app, http=BoundedConnection, ws="none", lifespan="off", log_config=None, access_log=False,
+            timeout_keep_alive=IDLE_S,
         )  # fmt: skip
         super().__init__(config)
         self._listener = listener
+        drop_stalled_readers(listener)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

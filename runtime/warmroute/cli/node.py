@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry
@@ -13,7 +13,7 @@ from warmroute.cli.http import HttpServer, base_app
 from warmroute.discovery.registry import Registry
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
-from warmroute.frontend.routes import add_routes
+from warmroute.frontend.openai.routes import add_routes
 from warmroute.protocol.registration import ModelRecord
 from warmroute.spec.commands import DRAIN_TIMEOUT_S
 from warmroute.worker.worker import Worker
@@ -39,6 +39,7 @@ class Node:
         role: WorkerRole | None,
         registry: Registry | None,
         api_keys: ApiKeys,
+        allowed_origins: Sequence[str],
     ) -> None:
         self._fleet = fleet
         self._role = role
@@ -49,7 +50,7 @@ class Node:
         self._draining: asyncio.Timeout | None = None
         app = base_app(self._is_ready, metrics)
         if fleet:
-            add_routes(app, fleet, api_keys)
+            add_routes(app, fleet, api_keys, allowed_origins)
         self._http = HttpServer(app, http_listener)
 
     async def run(self, on_ready: Callable[[], None]) -> None:

@@ -69,8 +69,9 @@ def main(arguments: argparse.Namespace) -> None:
             else:
                 say(_start_line(arguments, engine_name, role, http))
 
+        node = Node(http_listener, REGISTRY, fleet, role, registry, api_keys, arguments.allowed_origins or ())
         try:
-            uvloop.run(Node(http_listener, REGISTRY, fleet, role, registry, api_keys).run(on_ready))
+            uvloop.run(node.run(on_ready))
         except* EngineDiedError as errors:
             raise SetupError(f"{first_of(errors)}: see the log above, then start the worker again") from errors
 

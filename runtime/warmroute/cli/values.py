@@ -16,6 +16,17 @@ def names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
+def origins(text: str) -> list[str]:
+    """With commas between, or as a JSON list, which is how `vllm serve` takes them."""
+    found = [
+        origin.rstrip("/") for origin in re.findall(r"[^\s,\"']+", text.strip().removeprefix("[").removesuffix("]"))
+    ]
+    for origin in found:
+        if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*]+", origin):
+            raise ArgumentTypeError(f"{origin!r} is not an origin: write https://HOST, https://HOST:PORT or *")
+    return found
+
+
 def factor(text: str) -> float:
     if not re.fullmatch(r"\d{0,6}(\.\d{0,6})?", text.strip()) or not text.strip(" .0"):
         raise ArgumentTypeError(f"{text!r} is not a decimal number above 0")

@@ -1,6 +1,7 @@
 """Builds a model card, from a tokenizer that transformers has loaded or from a model's files."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,25 @@ DEFAULT_CONTEXT_TOKENS = 131_072
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
-def card_from_tokenizer(tokenizer: Any, *, source: str, generation_eos: object, context_tokens: int) -> ModelCard:
+def card_from_tokenizer(
+    tokenizer: Any, *, source: str, generation: Mapping[str, Any], context_tokens: int
+) -> ModelCard:
     """Takes the pipeline as loaded, because transformers rebuilds some and then differs from tokenizer.json."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise SetupError(
             f"{source} has a tokenizer ({type(tokenizer).__name__}) that the frontend cannot run: "
-            "use a model with a tokenizer.json, and for a Mistral model on vLLM add --tokenizer-mode hf"
+            "use a model with a tokenizer.json"
         )
     return ModelCard(
         source=source,
         tokenizer_json=backend.to_str(),
-        chat_template=_default_template(tokenizer.chat_template),
+        chat_template=_template(tokenizer.chat_template, "default"),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        eos_token_ids=_eos_ids(tokenizer.eos_token_id, generation_eos),
+        eos_token_ids=_eos_ids(tokenizer.eos_token_id, generation.get("eos_token_id")),
         context_tokens=context_tokens,
+        tool_template=_template(tokenizer.chat_template, "tool_use"),
+        default_max_tokens=generation.get("max_new_tokens"),
     )
 
 
@@ -54,18 +59,19 @@ def card_from_files(model: str, revision: str | None, context_tokens: int | None
     return ModelCard(
         source=model_source(model, folder),
         tokenizer_json=tokenizer_json,
-        chat_template=_read(folder / "chat_template.jinja") or _default_template(settings.get("chat_template")),
+        chat_template=_read(folder / "chat_template.jinja") or _template(settings.get("chat_template"), "default"),
         special_tokens=special_tokens,
         eos_token_ids=_eos_ids(tokenizer.token_id(special_tokens.get("eos_token", "")), generation.get("eos_token_id")),
         context_tokens=context_tokens or stated_context or DEFAULT_CONTEXT_TOKENS,
+        tool_template=_template(settings.get("chat_template"), "tool_use"),
     )
 
 
-def _default_template(templates: Any) -> str | None:
+def _template(templates: Any, name: str) -> str | None:
     """A model has one template, or several by name."""
     if isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}
-    template: str | None = templates.get("default") if isinstance(templates, dict) else templates
+    template: str | None = (templates if isinstance(templates, dict) else {"default": templates}).get(name)
     return template
 
 

@@ -1,11 +1,14 @@
 """Engines by name. Each is imported only when chosen, since two of them take seconds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.engine import Engine, EngineSettings
 from warmroute.engines.flags import EngineFlags
 from warmroute.engines.machine import best_engine, is_installed
+from warmroute.engines.vllm.environment import prepare_environment
 from warmroute.protocol.errors import SetupError
 from warmroute.spec.models import BUILT_IN_MODEL
 
@@ -45,18 +48,30 @@ def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
 
 def load_engine(engine: str, settings: EngineSettings) -> Engine:
     """`engine` comes from `resolve_engine`."""
+    flags, own_args = read_chat_flags(engine, settings.args)
+    if engine == "vllm" or flags.has_parser:
+        prepare_environment()
+    if engine == "vllm":
+        from warmroute.engines.vllm.engine import VllmEngine
+
+        assert settings.model is not None
+        return VllmEngine(settings.model, replace(settings, args=own_args), flags)
+    # An engine file gets every argument.
+    loaded = _load_other(engine, settings if engine.startswith("pytok:") else replace(settings, args=own_args))
+    loaded.card = flags.apply(loaded.card)
+    if flags.has_parser:
+        from warmroute.engines.vllm.chats import VllmChats
+
+        loaded.chats = VllmChats.for_card(loaded.card, flags)
+    return loaded
+
+
+def _load_other(engine: str, settings: EngineSettings) -> Engine:
     if engine == "sim":
         from warmroute.engines.sim.engine import SimEngine
 
         return SimEngine(settings)
     assert settings.model is not None
-    if engine == "vllm":
-        from warmroute.engines.vllm_environment import prepare_environment
-
-        prepare_environment()
-        from warmroute.engines.vllm import VllmEngine
-
-        return VllmEngine(settings.model, settings)
     if engine == "transformers":
         from warmroute.engines.transformers import TransformersEngine
 

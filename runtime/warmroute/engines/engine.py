@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from warmroute.protocol.card import ModelCard
+from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.kv_events import KvEvent
-from warmroute.protocol.requests import FinishReason, TokenRequest
+from warmroute.protocol.requests import Scoring, TokenRequest
 
 Publish = Callable[[Sequence[KvEvent]], None]
 
@@ -26,10 +28,27 @@ class EngineOutput:
     token_ids: Sequence[int]
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None
+    # When the request asks: one for each token, and once, one for each of the prompt's tokens but its first.
+    scores: Sequence[Scores] = ()
+    prompt_scores: Sequence[Scores] | None = None
 
 
 class EngineDiedError(Exception):
     """The engine will answer no further request, so its streams should move to another worker."""
+
+
+class AnswerParser(Protocol):
+    """Takes the reasoning and the tool calls out of one answer."""
+
+    def add(self, token_ids: list[int], text: str, finish_reason: FinishReason | None, details: Details) -> str:
+        """Returns the text that is neither, and puts the rest in `details`."""
+
+    def finish_reason(self, reason: FinishReason) -> FinishReason: ...
+
+
+class ChatReader(Protocol):
+    async def prepare(self, request: TokenRequest) -> tuple[TokenRequest, AnswerParser | None]:
+        """Renders the request's chat unless the frontend has. A parser can change the request too."""
 
 
 class Engine(ABC):
@@ -40,6 +59,8 @@ class Engine(ABC):
     # As the engine reports it.
     accelerator: str | None = None
     needs_warm_up = False
+    # For a card that names a parser, or that lets the worker render.
+    chats: ChatReader | None = None
 
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
@@ -62,3 +83,26 @@ def refuse_unsupported(engine: str, parameters: Iterable[tuple[str, object]]) ->
     for name, value in parameters:
         if value:
             raise RequestError(f"the {engine} engine does not support {name}: leave it out", param=name)
+
+
+def refuse_constraints(engine: str, request: TokenRequest) -> None:
+    """For an engine that cannot keep tokens out of an answer."""
+    if constraint := request.constraint:
+        message = f"the {engine} engine cannot constrain an answer, which {constraint.param} needs: use the vllm engine"
+        raise RequestError(message, param=constraint.param)
+    sampling = request.sampling
+    has_budget = sampling.thinking_token_budget not in (None, -1)
+    refuse_unsupported(
+        engine,
+        [
+            ("allowed_token_ids", sampling.allowed_token_ids),
+            ("bad_words", sampling.bad_words),
+            ("thinking_token_budget", has_budget),
+        ],
+    )
+
+
+def refuse_scoring(engine: str, *scorings: Scoring | None) -> None:
+    for scoring in filter(None, scorings):
+        message = f"the {engine} engine does not give the logprobs that {scoring.param} asks for: leave it out"
+        raise RequestError(message, param=scoring.param)

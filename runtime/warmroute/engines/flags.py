@@ -37,24 +37,34 @@ def refuse_joined_flags(args: Sequence[str]) -> None:
             raise SetupError(f"{joined[1]} and its value are one argument: write {joined[1]}=VALUE, or two items")
 
 
-class EngineFlags(argparse.ArgumentParser):
+class FlagParser(argparse.ArgumentParser):
     def __init__(self, engine: str) -> None:
         super().__init__(add_help=False, allow_abbrev=False)
         self._engine = engine
-        self.add_argument("--revision")
-        self.add_argument("--max-model-len", type=context_length)
 
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"the {self._engine} engine cannot use {message}")
+
+    def split(self, args: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Its own flags, and the other arguments."""
+        # vLLM takes --max_model_len for --max-model-len.
+        return self.parse_known_args(
+            [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
+        )
+
+
+class EngineFlags(FlagParser):
+    def __init__(self, engine: str) -> None:
+        super().__init__(engine)
+        self.add_argument("--revision")
+        self.add_argument("--max-model-len", type=context_length)
 
     def read(self, args: Sequence[str], *, is_complete: bool = True) -> argparse.Namespace:
         """Without `is_complete`, someone else reads the other arguments."""
         if is_complete:
             refuse_joined_flags(args)
-        # vLLM takes --max_model_len for --max-model-len.
-        spelled = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
-        flags, others = self.parse_known_args(spelled)
-        if is_complete and spelled and not spelled[0].startswith("-"):
+        flags, others = self.split(args)
+        if is_complete and args and not args[0].startswith("-"):
             raise SetupError("the engine's first argument is not a flag: start it with --")
         # Names only: a value can be a token.
         names = [arg.partition("=")[0] for arg in others if arg.startswith("-")]

@@ -13,14 +13,28 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from warmroute.engines.cards import card_from_files
-from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish, refuse_unsupported
+from warmroute.engines.engine import (
+    Engine,
+    EngineDiedError,
+    EngineOutput,
+    EngineSettings,
+    Publish,
+    refuse_constraints,
+    refuse_scoring,
+    refuse_unsupported,
+)
 from warmroute.engines.flags import EngineFlags
+from warmroute.protocol.deltas import FinishReason, Score
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.kv_events import KvEvent
-from warmroute.protocol.requests import FinishReason, TokenRequest
+from warmroute.protocol.requests import TokenRequest
 
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
+_SAMPLING_OPTIONS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "eos": "stop",
     "stop": "stop",
@@ -39,6 +53,7 @@ class _Yield(msgspec.Struct):
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
     finish_reason: Literal["eos", "stop", "length", "cancelled"] | None = None
     cached_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    log_probs: list[float] | None = None
 
 
 class PytokEngine(Engine):
@@ -81,14 +96,23 @@ class PytokEngine(Engine):
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         refuse_unsupported("pytok", [("logit_bias", request.sampling.logit_bias), ("cache_salt", request.cache_salt)])
+        refuse_constraints("pytok", request)
+        scoring = request.scoring
+        refuse_scoring("pytok", request.prompt_scoring, scoring if scoring and scoring.top_tokens else None)
         try:
             async with aclosing(self._generate(self._as_dict(request))) as yields:
                 async for item in yields:
                     output = msgspec.convert(item, _Yield)
                     reason = _FINISH_REASONS.get(output.finish_reason)
-                    yield EngineOutput(output.token_ids, reason, output.cached_tokens)
+                    scores = [[Score(*pair)] for pair in zip(output.token_ids, output.log_probs or (), strict=False)]
+                    if scoring and len(scores) < len(output.token_ids):
+                        break
+                    yield EngineOutput(output.token_ids, reason, output.cached_tokens, scores)
+                else:
+                    return
         except Exception as error:
             raise RequestError(self._describe(error), fault=Fault.ENGINE) from error
+        raise RequestError(f"{self._path.name} yields no log_probs: leave logprobs out", param="logprobs")
 
     async def run(self, publish: Publish) -> None:
         if self._kv_events is not None:
@@ -101,8 +125,7 @@ class PytokEngine(Engine):
 
     def _as_dict(self, request: TokenRequest) -> dict[str, Any]:
         stopping = request.stopping
-        sampling = msgspec.structs.asdict(request.sampling)
-        del sampling["logit_bias"]
+        sampling = {name: getattr(request.sampling, name) for name in _SAMPLING_OPTIONS}
         return {
             "token_ids": request.token_ids,
             "eos_token_ids": list(self.card.eos_token_ids),

@@ -10,7 +10,16 @@ import torch
 import transformers
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
-from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish, refuse_unsupported
+from warmroute.engines.engine import (
+    Engine,
+    EngineDiedError,
+    EngineOutput,
+    EngineSettings,
+    Publish,
+    refuse_constraints,
+    refuse_scoring,
+    refuse_unsupported,
+)
 from warmroute.engines.flags import EngineFlags, count
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.protocol.errors import RequestError, SetupError, first_line
@@ -70,7 +79,7 @@ class TransformersEngine(Engine):
         self.card = card_from_tokenizer(
             tokenizer,
             source=model_source(model, folder),
-            generation_eos=self._defaults.eos_token_id,
+            generation=self._defaults.to_diff_dict(),
             context_tokens=context,
         )
         self._request_ids = itertools.count()
@@ -110,6 +119,8 @@ class TransformersEngine(Engine):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         stopping = request.stopping
         refuse_unsupported("transformers", [("min_tokens", stopping.min_tokens), ("cache_salt", request.cache_salt)])
+        refuse_constraints("transformers", request)
+        refuse_scoring("transformers", request.scoring, request.prompt_scoring)
         if max(request.token_ids) >= self._vocabulary_size:
             raise RequestError(f"the prompt has a token beyond the model's {self._vocabulary_size} embeddings")
         samplers = self._samplers(request.sampling)

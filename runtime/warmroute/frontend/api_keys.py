@@ -12,6 +12,7 @@ class ApiKeys:
     def __init__(self, keys: str | None) -> None:
         """Keys are separated by commas or white space. With None, every request is let in."""
         self._keys = None if keys is None else [os.fsencode(key) for key in re.findall(r"[^\s,\ufeff]+", keys)]
+        self.are_needed = keys is not None
         if self._keys == []:
             raise SetupError(f"{API_KEYS_VARIABLE} holds no key: put one in it, or unset it to serve without keys")
 

@@ -4,15 +4,16 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.stream import Stream
 from warmroute.frontend.timings import Timings
 from warmroute.protocol.channel import Channel
+from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.frames import Cancel, Resync, Step, Submit
-from warmroute.protocol.requests import Delta
 from warmroute.routing.policies import Picker
 from warmroute.routing.router import Placement, Router
 from warmroute.routing.workers import Prefix, WorkerState
@@ -37,9 +38,15 @@ class _Link:
 
 
 class Dispatcher:
-    def __init__(self, model_name: str, pick: Picker, limits: Limits, timings: Timings) -> None:
+    def __init__(
+        self, model_name: str, pick: Picker, limits: Limits, timings: Timings, on_finish: Callable[[], None]
+    ) -> None:
         self.router: Router[Stream] = Router(pick)
         self.is_superseded = False
+        # The bodies of the requests in the queue.
+        self.queued_bytes = 0
+        self._queued_bytes: dict[Stream, int] = {}
+        self._on_finish = on_finish
         self._limits = limits
         self._links: dict[str, _Link] = {}
         self._dispatched_at = 0.0
@@ -64,11 +71,17 @@ class Dispatcher:
             self._moves.inc()
             if stream.moves > self._limits.moves:
                 stream.fail(RequestError(f"{stream.moves} workers were lost on this request", fault=Fault.UNAVAILABLE))
+            elif stream.is_pinned and stream.taken_tokens:
+                message = "the worker was lost, and a constrained answer cannot go on elsewhere: send the request again"
+                stream.fail(RequestError(message, fault=Fault.UNAVAILABLE))
             else:
-                prefix = Prefix(stream.request.token_ids + stream.output_ids, stream.request.cache_salt)
-                self._queue(stream, prefix, priority=-math.inf)
+                if stream.is_pinned:
+                    stream.start_over()
+                self._queue(stream, stream.prefix(), priority=-math.inf)
 
-    def submit(self, stream: Stream, prefix: Prefix, priority: int) -> None:
+    def submit(self, stream: Stream, prefix: Prefix, priority: int, body_bytes: int) -> None:
+        self._queued_bytes[stream] = body_bytes
+        self.queued_bytes += body_bytes
         self._queue(stream, prefix, priority)
         self.dispatch()
 
@@ -122,6 +135,7 @@ class Dispatcher:
             first_token_s = stream.first_token_s or latency_s
             self.router.usual.add(len(stream.output_ids), first_token_s=first_token_s, latency_s=latency_s)
             self._unplace(stream)
+            self._on_finish()
 
     def _send(self, stream: Stream, placement: Placement) -> None:
         if stream.first_worker_id is None:
@@ -148,6 +162,7 @@ class Dispatcher:
 
     def _dequeue(self, stream: Stream) -> None:
         self.router.queue.remove(stream)
+        self.queued_bytes -= self._queued_bytes.pop(stream, 0)
         if stream.wait_timer:
             stream.wait_timer.cancel()
             stream.wait_timer = None

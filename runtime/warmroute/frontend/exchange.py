@@ -2,112 +2,118 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
-from warmroute.frontend.bodies import Body
-from warmroute.frontend.dispatcher import Dispatcher
+from warmroute.frontend.dispatcher import Dispatcher, SupersededError
 from warmroute.frontend.offload import sized_call
+from warmroute.frontend.order import Order, Prompt
+from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import ServedModel
-from warmroute.frontend.stream import Stream
+from warmroute.frontend.stream import Piece, Stream
 from warmroute.protocol.errors import RequestError
-from warmroute.protocol.requests import FinishReason
-from warmroute.routing.workers import Prefix
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """New text of one choice."""
-
-    index: int
-    text: str
-    finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int | None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class Exchange:
-    def __init__(self, model: ServedModel, body: Body, body_bytes: int) -> None:
+    """Whoever starts it must close it."""
+
+    # Of the revision that answers.
+    encoder: PromptEncoder
+
+    def __init__(self, model: ServedModel, order: Order, body_bytes: int) -> None:
+        self.prompts: list[Prompt] = []
+        # Each prompt's choices in turn.
+        self.streams: list[Stream] = []
         self._model = model
-        self._body = body
+        self._order = order
         self._body_bytes = body_bytes
         self._arrived_at = time.monotonic()
         self._dispatcher: Dispatcher | None = None
-        self._streams: list[Stream] = []
+        self._first_choices: list[Stream] = []
         self._news = asyncio.Event()
 
-    def admit(self) -> None:
-        self._model.admit(self._body.choices, self._body_bytes)
-
     async def start(self) -> str:
-        """Returns a worker's id at the first output. Calling it again starts the request over."""
-        self.close()
-        self._news.clear()
-        self._model.waiting_bytes += self._body_bytes
-        try:
+        """Returns the id of the worker first chosen: at the first output, or for a whole answer at its end."""
+        self._model.admit(self._order.choices, self._body_bytes)
+        while True:
             await self._submit()
-            await self._news.wait()
-        finally:
-            self._model.waiting_bytes -= self._body_bytes
-        if error := self._error():
-            raise error
-        return next(stream.first_worker_id for stream in self._streams if stream.first_worker_id)
+            while not (error := self._error()) and not self._can_answer():
+                self._news.clear()
+                await self._news.wait()
+            if error is None:
+                return next(stream.first_worker_id for stream in self.streams if stream.first_worker_id)
+            if not isinstance(error, SupersededError):
+                raise error
+            # Nothing has been sent, so the request can be rendered again for the new revision.
+            self.close()
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """Whatever is new, until every choice has finished. The text that precedes a failure comes before it."""
-        unfinished = len(self._streams)
+        unfinished = len(self.streams)
         while unfinished:
             await self._news.wait()
             self._news.clear()
-            pieces = [
-                Piece(index, stream.take_text(), stream.finish_reason)
-                for index, stream in enumerate(self._streams)
-                if stream.has_news
-            ]
-            finished = sum(piece.finish_reason is not None for piece in pieces)
-            unfinished -= finished
-            self._model.completed += finished
+            pieces = [stream.take(index) for index, stream in enumerate(self.streams) if stream.has_news]
+            unfinished -= sum(piece.finish_reason is not None for piece in pieces)
             error = self._error()
             if pieces:
                 yield pieces
             if error:
                 raise error
 
+    def whole(self) -> list[Piece]:
+        """Of an order that is not streamed, once it has started."""
+        return [stream.take(index) for index, stream in enumerate(self.streams)]
+
     def usage(self) -> Usage:
         # A prompt counts once, however many choices it has.
-        prompts = self._streams[:: self._body.n]
-        counts = [stream.cached_tokens for stream in prompts if stream.cached_tokens is not None]
         return Usage(
-            prompt_tokens=sum(len(stream.request.token_ids) for stream in prompts),
-            completion_tokens=sum(len(stream.output_ids) for stream in self._streams),
-            cached_tokens=sum(counts) if counts else None,
+            prompt_tokens=sum(len(stream.prompt_ids) for stream in self._first_choices),
+            completion_tokens=sum(len(stream.output_ids) for stream in self.streams),
+            cached_tokens=_known_sum(stream.cached_tokens for stream in self._first_choices),
+            reasoning_tokens=_known_sum(stream.reasoning_tokens for stream in self.streams),
         )
 
     def close(self) -> None:
         """Cancels whatever is still queued or running."""
         if self._dispatcher:
-            for stream in self._streams:
+            for stream in self.streams:
                 self._dispatcher.cancel(stream)
 
     async def _submit(self) -> None:
-        self._model.untokenized += self._body.choices
-        try:
+        with self._model.waiting(self._order.choices, self._body_bytes):
             revision = await self._model.choose_revision()
-            requests = await sized_call(self._body_bytes, lambda: self._body.token_requests(revision.encoder))
-        finally:
-            self._model.untokenized -= self._body.choices
-        self._dispatcher = revision.dispatcher
-        self._streams = [Stream(request, self._arrived_at, self._news.set) for request in requests]
-        n = self._body.n
-        # A prompt is hashed once, however many choices it has.
-        prefixes = [Prefix(request.token_ids, request.cache_salt) for request in requests[::n]]
-        for index, stream in enumerate(self._streams):
-            revision.dispatcher.submit(stream, prefixes[index // n], self._body.priority)
+            self.prompts = await sized_call(self._body_bytes, lambda: self._order.prompts(revision.encoder))
+        self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
+        self.streams, self._first_choices = [], []
+        queued_bytes = self._body_bytes // self._order.choices
+        for prompt in self.prompts:
+            choices = [
+                Stream(request, prompt.guessed_ids, self._arrived_at, self._news.set, is_live=self._order.stream)
+                for request in prompt.choices
+            ]
+            self.streams += choices
+            self._first_choices.append(choices[0])
+            # A prompt is hashed once, however many choices it has.
+            prefix = choices[0].prefix()
+            for stream in choices:
+                revision.dispatcher.submit(stream, prefix, self._order.priority, queued_bytes)
+
+    def _can_answer(self) -> bool:
+        return (any if self._order.stream else all)(stream.has_news for stream in self.streams)
 
     def _error(self) -> RequestError | None:
-        return next((stream.error for stream in self._streams if stream.error), None)
+        return next((stream.error for stream in self.streams if stream.error), None)
+
+
+def _known_sum(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None

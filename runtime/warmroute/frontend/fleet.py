@@ -124,7 +124,7 @@ class Fleet:
                     encoder = await asyncio.to_thread(PromptEncoder, welcome.card)
                 if record.card_digest not in model.revisions:
                     pick = make_picker(self._policy, random.Random())
-                    dispatcher = Dispatcher(model.name, pick, self.limits, self._timings)
+                    dispatcher = Dispatcher(model.name, pick, self.limits, self._timings, model.count_completed)
                     model.revisions[record.card_digest] = Revision(encoder, dispatcher)
             del welcome
             contact = _Contact(model, worker, channel, record.host, time.monotonic())

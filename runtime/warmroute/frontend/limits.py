@@ -1,12 +1,30 @@
-"""The bounds on what clients can make a frontend hold. docs/reference.md lists them."""
+"""The bounds on what clients can make a frontend hold. docs/api.md lists them."""
 
 from dataclasses import dataclass
+
+MAX_MESSAGES = 16_384
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+# Of logit_bias, stop_token_ids and bad_words.
+MAX_LISTED_TOKENS = 4096
+# Of a schema, a regex, a grammar or all the choices. OpenAI allows a schema 120,000 characters of names and values.
+MAX_CONSTRAINT_CHARS = 256 << 10
+MAX_TOOLS_CHARS = 2 << 20
+# An engine can have a lower limit: vLLM's is 20 unless --max-logprobs raises it.
+MAX_TOP_LOGPROBS = 1024
+# They travel in one frame.
+MAX_PROMPT_SCORES = 4 << 20
+# Twice a prompt of a million token ids. Parsing holds up every stream, for about 50 ms a million.
+MAX_JSON_VALUES = 2 << 20
+MAX_REQUEST_ID_CHARS = 256
 
 
 @dataclass(frozen=True)
 class Limits:
     # A million tokens of text are about 4 MB.
     body_bytes: int = 16 << 20
+    # How long a client has for its request's body.
+    body_wait_s: float = 120
     # Prompts times n, for one request.
     choices: int = 256
     queue_depth: int = 1024

@@ -1,36 +1,74 @@
 """Turns a request's text or messages into token ids, with the tokenizer and template of one model card."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
 
+# For text that need not fit the context. A million tokens take seconds, and a gigabyte while they are made.
+MAX_TOKENIZED_CHARS = 4 << 20
+
+
+@dataclass(frozen=True)
+class Truncation:
+    kept_tokens: int
+    # The side that is cut off.
+    side: Literal["left", "right"] = "left"
+
+    def apply(self, token_ids: list[int]) -> list[int]:
+        return token_ids[-self.kept_tokens :] if self.side == "left" else token_ids[: self.kept_tokens]
+
 
 class PromptEncoder:
     """Slow to construct: do that in a thread."""
 
     def __init__(self, card: ModelCard) -> None:
-        self.context_tokens = card.context_tokens
-        self._tokenizer = Tokenizer(card.tokenizer_json)
-        self._template = ChatTemplate(card.chat_template, card.special_tokens)
+        self.tokenizer = Tokenizer(card.tokenizer_json)
+        self.card = replace(card, tokenizer_json="")
+        self._template = self._tool_template = ChatTemplate(
+            card.chat_template, card.special_tokens, card.content_format
+        )
+        if card.tool_template:
+            self._tool_template = ChatTemplate(card.tool_template, card.special_tokens, card.content_format)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        return self._template.render(messages, variables)
+        return (self._tool_template if variables.get("tools") else self._template).render(messages, variables)
 
-    def encode(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
-        if len(text) > self.context_tokens * self._tokenizer.max_token_chars:
+    def encode(
+        self, text: str, *, add_special_tokens: bool, param: str, truncation: Truncation | None = None
+    ) -> list[int]:
+        """For a prompt. No more is tokenized than could fit the context."""
+        if truncation:
+            # With a margin, since the word at the cut is tokenized differently.
+            chars = (truncation.kept_tokens + 2) * self.tokenizer.max_token_chars
+            text = text[-chars:] if truncation.side == "left" else text[:chars]
+            return truncation.apply(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        if len(text) > self.card.context_tokens * self.tokenizer.max_token_chars:
             raise RequestError(
-                f"the prompt has {len(text)} characters, too many for the context of {self.context_tokens} tokens: "
-                "shorten it",
+                f"the prompt has {len(text)} characters, too many for the context of {self.card.context_tokens} "
+                "tokens: shorten it",
                 param=param,
             )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_any(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
+        """For a client that only wants the tokens."""
+        if len(text) > MAX_TOKENIZED_CHARS:
+            message = f"the text has {len(text)} characters: at most {MAX_TOKENIZED_CHARS} are tokenized at once"
+            raise RequestError(message, param=param)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(token_ids)
 
     def check_ids(self, token_ids: Iterable[int], *, param: str) -> None:
-        highest = self._tokenizer.max_token_id
+        highest = self.tokenizer.max_token_id
         for token_id in token_ids:
             if not 0 <= token_id <= highest:
                 raise RequestError(f"{param} has the token id {token_id}: this model's are 0 to {highest}", param=param)

@@ -3,6 +3,8 @@
 import asyncio
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from warmroute.frontend.dispatcher import Dispatcher
@@ -25,14 +27,13 @@ class ServedModel:
         self.name = name
         self.created = int(time.time())
         self.revisions: dict[str, Revision] = {}
-        # Choices that are waiting for a first worker, or are being tokenized.
-        self.untokenized = 0
-        # The bodies of the requests that have no output yet.
-        self.waiting_bytes = 0
         # Choices since the start, for the autoscaler.
         self.arrived = 0
         self.completed = 0
         self._limits = limits
+        # Of requests that are waiting for a first worker, or are being tokenized.
+        self._untokenized_choices = 0
+        self._untokenized_bytes = 0
         self._has_workers = asyncio.Event()
 
     def workers(self) -> list[WorkerState]:
@@ -40,16 +41,44 @@ class ServedModel:
             worker for revision in self.revisions.values() for worker in revision.dispatcher.router.workers.values()
         ]
 
+    def context_tokens(self) -> int | None:
+        return min((each.encoder.card.context_tokens for each in self.revisions.values()), default=None)
+
     def queue_depth(self) -> int:
-        return self.untokenized + sum(len(revision.dispatcher.router.queue) for revision in self.revisions.values())
+        return self._untokenized_choices + sum(len(each.dispatcher.router.queue) for each in self.revisions.values())
+
+    def waiting_bytes(self) -> int:
+        return self._untokenized_bytes + sum(each.dispatcher.queued_bytes for each in self.revisions.values())
+
+    def count_completed(self) -> None:
+        self.completed += 1
+
+    @contextmanager
+    def waiting(self, choices: int, body_bytes: int) -> Iterator[None]:
+        """Counts a request as queued before a dispatcher has it."""
+        self._untokenized_choices += choices
+        self._untokenized_bytes += body_bytes
+        try:
+            yield
+        finally:
+            self._untokenized_choices -= choices
+            self._untokenized_bytes -= body_bytes
 
     def admit(self, choices: int, body_bytes: int) -> None:
         limits, depth = self._limits, self.queue_depth()
         if choices > limits.choices:
             raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
         self.arrived += choices
-        if depth + choices > limits.queue_depth or self.waiting_bytes + body_bytes > limits.queue_bytes:
+        if depth + choices > limits.queue_depth or self.waiting_bytes() + body_bytes > limits.queue_bytes:
             raise RequestError(f"the queue is full, with {depth} waiting: try again shortly", fault=Fault.QUEUE_FULL)
+
+    async def encoder(self, body_bytes: int) -> PromptEncoder:
+        """For a request that needs no engine. At zero workers it waits, and so wakes one, unless a card is known."""
+        if self.revisions:
+            return next(reversed(self.revisions.values())).encoder
+        self.admit(1, body_bytes)
+        with self.waiting(1, body_bytes):
+            return (await self.choose_revision()).encoder
 
     async def choose_revision(self) -> Revision:
         """Waits for a worker, then gives each revision its share of the requests."""

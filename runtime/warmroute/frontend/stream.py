@@ -1,26 +1,45 @@
 """One choice of one request, from the queue to its last token. It outlives the worker that it runs on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import count
 
+from warmroute.protocol.deltas import Delta, Details, FinishReason
 from warmroute.protocol.errors import RequestError
-from warmroute.protocol.requests import Delta, FinishReason, TokenRequest
+from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.router import Placement
+from warmroute.routing.workers import Prefix
 
 _ids = count()
 
 
+@dataclass(slots=True)
+class Piece:
+    """What one choice has gained since its last piece."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None
+    details: Details | None
+
+
 class Stream:
-    def __init__(self, request: TokenRequest, arrived_at: float, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        request: TokenRequest,
+        guessed_ids: Sequence[int],
+        arrived_at: float,
+        on_news: Callable[[], None],
+        *,
+        is_live: bool,
+    ) -> None:
+        """A stream that is not live has no news before its end."""
         self.id = next(_ids)
         self.request = request
         self.arrived_at = arrived_at
-        self.output_ids: list[int] = []
-        self.cached_tokens: int | None = None
-        self.finish_reason: FinishReason | None = None
         self.error: RequestError | None = None
-        self.has_news = False
 
         # Where it is: the dispatcher keeps these.
         self.placement: Placement | None = None
@@ -30,17 +49,46 @@ class Stream:
         self.last_output_at: float | None = None
         self.moves = 0
 
+        self._guessed_ids = guessed_ids
         self._on_news = on_news
-        # Grows while the client is slow to read, so a slow client gets fewer, longer chunks.
-        self._unsent_text = ""
+        self._is_live = is_live
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.prompt_ids = self.request.token_ids
+        self.output_ids: list[int] = []
+        self.cached_tokens: int | None = None
+        self.reasoning_tokens: int | None = None
+        self.finish_reason: FinishReason | None = None
+        self.is_pinned = False
+        self.has_news = False
+        self.taken_tokens = 0
+        # These grow while the client is slow to read, so a slow client gets fewer, longer chunks.
+        self._texts: list[str] = []
+        self._details: Details | None = None
+
+    def prefix(self) -> Prefix:
+        """All that a worker would have to compute to go on with it."""
+        request = self.request
+        token_ids = request.token_ids or self._guessed_ids
+        return Prefix(
+            [*token_ids, *self.output_ids] if self.output_ids else token_ids,
+            request.cache_salt,
+            is_guessed=not request.token_ids,
+            # The cache does not hold a prompt's logprobs.
+            can_hit=bool(self.output_ids) or not request.prompt_scoring,
+        )
 
     def add(self, delta: Delta) -> None:
         if not self.output_ids and self.cached_tokens is None:
             self.cached_tokens = delta.cached_tokens
         self.output_ids += delta.token_ids
         self.finish_reason = delta.finish_reason
-        if delta.text or delta.finish_reason:
-            self._unsent_text += delta.text
+        if delta.text:
+            self._texts.append(delta.text)
+        if delta.details:
+            self._add_details(delta.details)
+        if delta.finish_reason or (self._is_live and (delta.text or delta.details)):
             self.has_news = True
             self._on_news()
 
@@ -48,6 +96,17 @@ class Stream:
         self.error = error
         self._on_news()
 
-    def take_text(self) -> str:
-        text, self._unsent_text, self.has_news = self._unsent_text, "", False
-        return text
+    def take(self, index: int) -> Piece:
+        token_ids = self.output_ids[self.taken_tokens :]
+        piece = Piece(index, token_ids, "".join(self._texts), self.finish_reason, self._details)
+        self._texts, self._details, self.has_news, self.taken_tokens = [], None, False, len(self.output_ids)
+        return piece
+
+    def _add_details(self, details: Details) -> None:
+        self.prompt_ids = details.prompt_ids or self.prompt_ids
+        self.is_pinned |= details.is_pinned
+        self.reasoning_tokens = details.reasoning_tokens
+        if self._details:
+            self._details.extend(details)
+        else:
+            self._details = details

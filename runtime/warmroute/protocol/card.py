@@ -1,11 +1,15 @@
 """What a frontend must know of a model to prepare its prompts, so that it needs no model files of its own."""
 
 import hashlib
+from typing import Any, Literal
 
 import msgspec
 
+# How a template wants a message's content: as one string, or as a list of parts.
+ContentFormat = Literal["auto", "string", "openai"]
 
-class ModelCard(msgspec.Struct, frozen=True):
+
+class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     # The model and its revision. Part of the digest, so that a stream never moves between different weights.
     source: str
     tokenizer_json: str
@@ -14,6 +18,24 @@ class ModelCard(msgspec.Struct, frozen=True):
     special_tokens: dict[str, str]
     eos_token_ids: tuple[int, ...]
     context_tokens: int
+
+    # For a chat that has tools, where the model has a template of its own for that.
+    tool_template: str | None = None
+    content_format: ContentFormat = "auto"
+    template_kwargs: dict[str, Any] = {}
+    hides_unused_tools: bool = False
+    # The worker can render a chat that has images, and for some models only the worker can render any.
+    takes_media: bool = False
+    renders_chats: bool = False
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+
+    # Added to every request's.
+    stop: tuple[str, ...] = ()
+    # From the generation config: for a request that names none, and for every request.
+    default_max_tokens: int | None = None
+    max_output_tokens: int | None = None
+    skips_special_tokens: bool = True
 
     def digest(self) -> str:
         return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).hexdigest()[:32]

@@ -13,6 +13,7 @@ class Fault(StrEnum):
     BAD_REQUEST = "invalid_request"
     UNAUTHENTICATED = "invalid_api_key"
     UNKNOWN_MODEL = "model_not_found"
+    TOO_SLOW = "request_timeout"
     TOO_LARGE = "request_too_large"
     QUEUE_FULL = "queue_full"
     UNAVAILABLE = "unavailable"

@@ -8,8 +8,9 @@ optional ones.
 from msgspec import Struct
 
 from warmroute.protocol.card import ModelCard
+from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault
-from warmroute.protocol.requests import Delta, TokenRequest
+from warmroute.protocol.requests import TokenRequest
 
 VERSION = 1
 # An idle worker still sends a Step this often, so that silence means trouble.

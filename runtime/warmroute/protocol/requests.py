@@ -1,10 +1,14 @@
-"""A token-level request and the pieces of its answer."""
+"""One choice of a client's request, as a worker gets it."""
 
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-FinishReason = Literal["stop", "length"]
+from warmroute.protocol.errors import RequestError
+
+# Named as in vLLM's `structured_outputs`.
+ConstraintKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -19,9 +23,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     repetition_penalty: float | None = None
     seed: int | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
 
 
 class Stopping(Struct, frozen=True, omit_defaults=True):
+    # With 0, the worker only renders the prompt.
     max_tokens: int
     min_tokens: int = 0
     ignore_eos: bool = False
@@ -30,20 +38,62 @@ class Stopping(Struct, frozen=True, omit_defaults=True):
     include_stop_str: bool = False
 
 
+class Constraint(Struct, frozen=True):
+    """The form that the answer must have."""
+
+    kind: ConstraintKind
+    # A schema is JSON text, and `json_object` has True.
+    value: str | list[str] | bool
+    # The name under which the client sent it, for errors.
+    param: str
+
+
+class Scoring(Struct, frozen=True):
+    """Asks for each token's logprob."""
+
+    # And for those of this many of the likeliest tokens in its place.
+    top_tokens: int
+    # As in Constraint.
+    param: str
+
+
+class Chat(Struct, frozen=True, omit_defaults=True):
+    """For a worker that parses the answer, or that renders the prompt."""
+
+    # In OpenAI's format. It has the messages only when the worker is to render them.
+    request_json: bytes
+    # The frontend's guess at the length of a prompt that it has not rendered.
+    guessed_tokens: int = 0
+
+
 class TokenRequest(Struct, frozen=True, omit_defaults=True):
+    # Empty when the worker is to render `chat`.
     token_ids: list[int]
     stopping: Stopping
     sampling: Sampling = Sampling()
     cache_salt: str | None = None
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    constraint: Constraint | None = None
+    scoring: Scoring | None = None
+    prompt_scoring: Scoring | None = None
+    chat: Chat | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.token_ids) or (self.chat.guessed_tokens if self.chat else 0)
 
 
-class Delta(Struct, frozen=True, array_like=True):
-    """What one stream gained in one engine step. The text can lag the ids: part of a stop string is held back."""
-
-    stream_id: int
-    token_ids: list[int]
-    text: str
-    finish_reason: FinishReason | None = None
-    # The engine's own count, on a stream's first delta. None from an engine that does not count.
-    cached_tokens: int | None = None
+def fit_context(stopping: Stopping, prompt_tokens: int, context_tokens: int, *, param: str) -> Stopping:
+    """As in vLLM, an answer that would not fit beside its prompt ends early."""
+    room = context_tokens - prompt_tokens
+    if room < 1:
+        raise RequestError(
+            f"the prompt has {prompt_tokens} tokens, which leaves no room in the context of {context_tokens}: "
+            "shorten it",
+            param=param,
+        )
+    max_tokens = min(stopping.max_tokens, room)
+    if stopping.min_tokens > max_tokens:
+        raise RequestError(f"min_tokens is {stopping.min_tokens}: it can be at most {max_tokens}", param="min_tokens")
+    return replace(stopping, max_tokens=max_tokens)

@@ -26,11 +26,12 @@ class Placement(Booking):
 
     def __init__(self, worker: WorkerState, prefix: Prefix) -> None:
         self.worker = worker
-        index = worker.index
+        index = self._index = worker.guessed_index if prefix.is_guessed else worker.index
         self._hashes = prefix.hashes(index.block_size)
         matched = index.matched_blocks(self._hashes)
         self.predicted_tokens = matched * index.block_size
-        self._is_provisional = matched > 0 and self._hashes[matched - 1] not in index
+        # A hit on a request in flight can fail through no fault of the index: that one may be cancelled.
+        self._is_uncertain = prefix.is_guessed or (matched > 0 and self._hashes[matched - 1] not in index)
         self._missing = self._hashes[matched:]
         index.hold(self._missing)
         worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=self.predicted_tokens)
@@ -38,15 +39,14 @@ class Placement(Booking):
         super().__init__(worker.load, prompt_tokens=prefix.tokens, prefill_tokens=new_tokens)
 
     def check_hit(self, measured_tokens: int) -> None:
-        # A hit on a request in flight can fail through no fault of the index: that one may be cancelled.
-        if not self._is_provisional:
+        if not self._is_uncertain:
             self.worker.check_hit(predicted_tokens=self.predicted_tokens, measured_tokens=measured_tokens)
 
     def close(self) -> None:
         super().close()
-        self.worker.index.release(self._missing)
+        self._index.release(self._missing)
         if self.is_decoding:
-            self.worker.index.note_computed(self._hashes)
+            self._index.note_computed(self._hashes)
 
 
 class Router(Generic[Ticket]):

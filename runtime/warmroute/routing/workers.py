@@ -15,9 +15,13 @@ _log = logging.getLogger(__name__)
 class Prefix:
     """A prompt's block hashes, computed once for each block size in the fleet."""
 
-    def __init__(self, token_ids: Sequence[int], salt: str | None) -> None:
+    def __init__(
+        self, token_ids: Sequence[int], salt: str | None, *, is_guessed: bool = False, can_hit: bool = True
+    ) -> None:
+        """Guessed ids stand in for those of a chat that the worker will render."""
         self.tokens = len(token_ids)
-        self._token_ids = token_ids
+        self.is_guessed = is_guessed
+        self._token_ids = token_ids if can_hit else ()
         self._root = root_hash(salt)
         self._hashes: dict[int, list[int]] = {}
 
@@ -32,7 +36,7 @@ class Prefix:
         """The part of the prompt that each worker would have to compute. For a distrusted one, that is all of it."""
         news, size, blocks = [], 0, 0
         for worker in workers:
-            index = worker.index
+            index = worker.guessed_index if self.is_guessed else worker.index
             if index.block_size != size:
                 size = index.block_size
                 hashes = self.hashes(size)
@@ -48,6 +52,8 @@ class WorkerState:
         self.engine = engine
         self.capacity_tokens = engine.total_blocks * engine.block_size
         self.index = PrefixIndex(engine) if engine.has_kv_events else PredictedIndex(engine)
+        # No engine reports guessed ids.
+        self.guessed_index = PredictedIndex(engine)
         self.audit = Audit()
         self.predicted = HitCounter()
         self.measured = Hits()

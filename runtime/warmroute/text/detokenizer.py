@@ -9,9 +9,19 @@ _CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        spaces_between_special_tokens: bool = True,
+    ) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
+        # Some decoders put a space between two of these.
+        self._joined_tokens = {} if skip_special_tokens or spaces_between_special_tokens else tokenizer.added_tokens
+        self._last_id = -1
         context = list(prompt_ids[-_CONTEXT_TOKENS:])
         # The library would replay a context that ends inside a character as if it were output.
         while context and tokenizer.decode(context).endswith("\ufffd"):
@@ -19,6 +29,13 @@ class Detokenizer:
         self._step = tokenizer.decode_stream(context, skip_special_tokens=skip_special_tokens)
 
     def add(self, token_id: int) -> str:
+        text = self._decode(token_id)
+        if self._last_id in self._joined_tokens:
+            text = self._joined_tokens.get(token_id, text)
+        self._last_id = token_id
+        return text
+
+    def _decode(self, token_id: int) -> str:
         try:
             return self._step(token_id) or ""
         except Exception:

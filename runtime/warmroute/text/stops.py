@@ -11,10 +11,10 @@ class StopScanner:
         # The end of the text so far, in which a stop string may have begun.
         self._tail = ""
 
-    def add(self, piece: str, *, may_stop: bool) -> tuple[str, bool]:
-        """The text that is now safe to send, and whether a stop string ended in this piece."""
+    def add(self, piece: str, *, may_stop: bool) -> tuple[str, str | None]:
+        """The text that is now safe to send, and the stop string that ended in this piece, if one did."""
         if not self._stops:
-            return piece, False
+            return piece, None
         old = len(self._tail)
         text = self._tail + piece
         matches = [
@@ -24,12 +24,12 @@ class StopScanner:
         ]
         if matches:
             # As in vLLM, the one that ends first wins, and then the one listed first.
-            end, _, start = min(matches)
+            end, order, start = min(matches)
             self._tail = ""
-            return text[old:end] if self._include_stop else text[:start], True
+            return text[old:end] if self._include_stop else text[:start], self._stops[order]
         cut = max(0, len(text) - self._window)
         self._tail = text[cut:]
-        return piece if self._include_stop else text[:cut], False
+        return piece if self._include_stop else text[:cut], None
 
     def release(self) -> str:
         """What was held back, once the stream has ended for another reason."""

@@ -1,6 +1,7 @@
 """Renders a model's chat template in a sandbox, with the helpers that transformers gives to templates."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -10,7 +11,12 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from warmroute.protocol.card import ContentFormat
 from warmroute.protocol.errors import RequestError, first_line
+from warmroute.text.messages import Message, for_template
+
+# Shows where the text of a message that is to be continued ends. A client's own copy of it comes earlier.
+_END_MARK = "WARMROUTE_OPEN_END"
 
 
 class _GenerationTag(Extension):
@@ -43,24 +49,92 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 class ChatTemplate:
     """A missing or broken template fails chat requests only: plain completions do not need one."""
 
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str | None, special_tokens: Mapping[str, str], content_format: ContentFormat = "auto"
+    ) -> None:
         self._special_tokens = special_tokens
         self._template = None
-        self._problem = "this model has no chat template"
-        if source is not None:
-            try:
-                self._template = _ENVIRONMENT.from_string(source)
-            except TemplateError as error:
-                self._problem = f"this model's chat template does not compile ({first_line(error)})"
+        self.problem: str | None = "this model has no chat template"
+        if source is None:
+            return
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+        except TemplateError as error:
+            self.problem = f"this model's chat template does not compile ({first_line(error)})"
+            return
+        self.problem = None
+        self._knows_developer = re.search("([\"'])developer\\1", source) is not None
+        self.takes_parts = content_format == "openai" or (
+            content_format == "auto" and _loops_over_content(_ENVIRONMENT.parse(source))
+        )
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The messages are as a client sends them."""
         if self._template is None:
-            raise RequestError(f"{self._problem}: use /v1/completions", param="messages")
+            remedy = "use /v1/completions, or give its workers --chat-template"
+            raise RequestError(f"{self.problem}: {remedy}", param="messages")
+        chat = for_template(messages, as_parts=self.takes_parts, knows_developer=self._knows_developer)
+        variables = {**self._special_tokens, "tools": None, "documents": None, **variables, "messages": chat}
+        if is_open := variables.pop("continue_final_message", False):
+            _mark_end(chat[-1])
         try:
-            return self._template.render(
-                {**self._special_tokens, "tools": None, "documents": None, **variables, "messages": messages}
-            )
+            text = self._template.render(variables)
         except Exception as error:
             # A template is a program, and can fail in any way on messages that it does not expect.
             message = f"the model's chat template refused these messages: {first_line(error)}"
             raise RequestError(message, param="messages") from None
+        return _up_to_mark(text) if is_open else text
+
+
+def _mark_end(message: Message) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += f"{_END_MARK} "
+    elif message["content"]:
+        message["content"][-1]["text"] += f"{_END_MARK} "
+
+
+def _up_to_mark(text: str) -> str:
+    """Leaves out what the template closes the last message with."""
+    opening, mark, closing = text.rpartition(_END_MARK)
+    if not mark:
+        message = "the model's chat template leaves out the final message's text, so there is nothing to continue"
+        raise RequestError(message, param="continue_final_message")
+    # A template that trims the space after the mark would have trimmed the message too.
+    return opening if closing.startswith(" ") else opening.rstrip()
+
+
+def _loops_over_content(template: nodes.Template) -> bool:
+    """Whether it goes through the content of the messages that it loops over, itself or in a macro."""
+    loops = list(template.find_all(nodes.For))
+    message_names = {loop.target.name for loop in loops if isinstance(loop.target, nodes.Name)}
+
+    def is_content(node: nodes.Node) -> bool:
+        node = _whole(node)
+        if isinstance(node, nodes.Getattr):
+            key = node.attr
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+            key = node.arg.value
+        else:
+            return False
+        return key == "content" and isinstance(node.node, nodes.Name) and node.node.name in message_names
+
+    # What each loop's list would be called if it were the content.
+    content_names = {id(loop): {"content"} for loop in loops}
+    for macro in template.find_all(nodes.Macro):
+        names = set()
+        for call in template.find_all(nodes.Call):
+            if isinstance(call.node, nodes.Name) and call.node.name == macro.name:
+                names |= {name.name for name, value in zip(macro.args, call.args, strict=False) if is_content(value)}
+                names |= {keyword.key for keyword in call.kwargs if is_content(keyword.value)}
+        content_names |= {id(loop): names for loop in macro.find_all(nodes.For)}
+    return any(
+        loop.iter.name in content_names[id(loop)] if isinstance(loop.iter, nodes.Name) else is_content(loop.iter)
+        for loop in loops
+    )
+
+
+def _whole(node: nodes.Node) -> nodes.Node:
+    """The list of which this is a filtered or sliced form."""
+    is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+    inner = getattr(node, "node", None)
+    return _whole(inner) if inner and (is_slice or isinstance(node, nodes.Filter)) else node

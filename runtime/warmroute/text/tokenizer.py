@@ -24,6 +24,10 @@ class Tokenizer:
         vocabulary: dict[str, int] = loaded.get_vocab()
         self.max_token_id = max(vocabulary.values())
         self.max_token_chars = max(map(len, vocabulary))
+        added = loaded.added_tokens if self._is_compiled else loaded.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self._anchor_ids = self.encode("a", add_special_tokens=False)
+        self._anchor_chars = len(self.decode(self._anchor_ids))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # In 0.23 only the batch call releases the GIL.
@@ -33,6 +37,14 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._inner.decode(token_ids, skip_special_tokens=False)
         return text
+
+    def token_text(self, token_id: int) -> str:
+        """Its text in the middle of a sentence. At the start, SentencePiece would drop its opening space."""
+        return self.decode([*self._anchor_ids, token_id])[self._anchor_chars :]
+
+    def piece(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._inner.id_to_token(token_id) or ""
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)

@@ -1,7 +1,8 @@
 """What a worker measures of its engine, over the streams of all frontends: cache hits, KV usage and speed."""
 
 from warmroute.engines.engine import Engine
-from warmroute.protocol.requests import Delta, TokenRequest
+from warmroute.protocol.deltas import Delta
+from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import Booking, HitCounter
 from warmroute.routing.speed import Speedometer
 from warmroute.worker.held_blocks import HeldBlocks
@@ -24,6 +25,8 @@ class Meter:
 
     def add(self, delta: Delta, booking: Booking, request: TokenRequest) -> None:
         """Books the delta, too."""
+        if delta.details and delta.details.prompt_ids:
+            booking.prompt_tokens += len(delta.details.prompt_ids) - request.prompt_tokens
         if delta.cached_tokens is not None:
             # An engine file can claim anything.
             cached_tokens = min(delta.cached_tokens, booking.prompt_tokens)

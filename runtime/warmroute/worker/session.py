@@ -7,9 +7,9 @@ from contextlib import aclosing
 
 from warmroute.engines.engine import EngineDiedError
 from warmroute.protocol.channel import Channel, ChannelError
+from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError, first_line
 from warmroute.protocol.frames import CacheChange, Cancel, Failure, Rates, Resync, Submit
-from warmroute.protocol.requests import Delta
 from warmroute.routing.feed import CacheFeed
 from warmroute.routing.load import Booking, LoadBook
 from warmroute.worker.meter import Meter
@@ -63,7 +63,7 @@ class Session:
         task.add_done_callback(lambda _: self._streams.pop(stream_id, None))
 
     async def _run(self, submit: Submit) -> None:
-        prompt_tokens = len(submit.request.token_ids) + len(submit.resumed_ids)
+        prompt_tokens = submit.request.prompt_tokens + len(submit.resumed_ids)
         booking = Booking(self.load, prompt_tokens=prompt_tokens, prefill_tokens=submit.prefill_tokens)
         self._on_change()
         try:

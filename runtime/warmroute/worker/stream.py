@@ -1,34 +1,48 @@
-"""One request on a worker: the engine's tokens through the text stage."""
+"""One request on a worker, from its Submit to its last delta."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from warmroute.engines.engine import Engine
+from warmroute.engines.engine import Engine, EngineOutput
+from warmroute.protocol.deltas import Delta, Details
 from warmroute.protocol.frames import Submit
-from warmroute.protocol.requests import Delta, TokenRequest
-from warmroute.text.stage import TextStage
+from warmroute.protocol.requests import TokenRequest, fit_context
 from warmroute.text.tokenizer import Tokenizer
+from warmroute.worker.answer import Answer
+
+# Other streams get a turn after so many, since a parser can take a millisecond a token.
+_REPLAYED_TOKENS = 32
 
 
 async def stream_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) -> AsyncGenerator[Delta, None]:
     """The last delta, and only that one, has a finish reason."""
-    stage = TextStage(tokenizer, submit.request, engine.card.eos_token_ids)
-    # The client has this text already. Replaying it restores what was held back: half a character or stop string.
-    stage.add(submit.resumed_ids)
-    is_counted = False
-    async with aclosing(engine.generate(_continuation(submit.request, submit.resumed_ids))) as outputs:
+    request, parser, opening = submit.request, None, Details()
+    if request.chat and engine.chats:
+        request, parser = await engine.chats.prepare(request)
+    if not submit.request.token_ids:
+        opening.prompt_ids = request.token_ids
+        if not request.stopping.max_tokens:
+            yield Delta(submit.stream_id, [], "", "length", details=opening)
+            return
+        stopping = fit_context(request.stopping, len(request.token_ids), engine.card.context_tokens, param="messages")
+        request = replace(request, stopping=stopping)
+    # A grammar would take the tokens so far for part of the prompt, and start afresh after them.
+    opening.is_pinned = request.constraint is not None
+    answer = Answer(submit.stream_id, request, tokenizer, engine.card.eos_token_ids, parser, opening)
+    if resumed_ids := submit.resumed_ids:
+        for start in range(0, len(resumed_ids), _REPLAYED_TOKENS):
+            answer.replay(resumed_ids[start : start + _REPLAYED_TOKENS])
+            await asyncio.sleep(0)
+        request = _continuation(request, resumed_ids)
+    async with aclosing(engine.generate(request)) as outputs:
         async for output in outputs:
-            token_ids, text = stage.add(output.token_ids)
-            if output.finish_reason:
-                text += stage.finish(output.finish_reason)
-            cached_tokens = None if is_counted else output.cached_tokens
-            is_counted = is_counted or cached_tokens is not None
-            yield Delta(submit.stream_id, token_ids, text, stage.finish_reason, cached_tokens)
-            if stage.finish_reason:
+            yield (delta := answer.add(output))
+            if delta.finish_reason:
                 return
-    yield Delta(submit.stream_id, [], stage.finish("stop"), "stop")
+    yield answer.add(EngineOutput([], "stop"))
 
 
 def _continuation(request: TokenRequest, resumed_ids: Sequence[int]) -> TokenRequest:
@@ -37,4 +51,4 @@ def _continuation(request: TokenRequest, resumed_ids: Sequence[int]) -> TokenReq
         max_tokens=request.stopping.max_tokens - len(resumed_ids),
         min_tokens=max(0, request.stopping.min_tokens - len(resumed_ids)),
     )
-    return replace(request, token_ids=[*request.token_ids, *resumed_ids], stopping=stopping)
+    return replace(request, token_ids=[*request.token_ids, *resumed_ids], stopping=stopping, prompt_scoring=None)

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
-from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish
+from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish, refuse_constraints
 from warmroute.engines.flags import EngineFlags, count, duration
 from warmroute.engines.sim.model import Babbler, built_in_card
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
@@ -47,6 +48,7 @@ class SimEngine(Engine):
         self._has_work = asyncio.Event()
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
+        refuse_constraints("sim", request)
         stopping = request.stopping
         prompt_tokens = len(request.token_ids)
         limit = prompt_tokens + stopping.max_tokens
@@ -62,10 +64,15 @@ class SimEngine(Engine):
         tokens = self._outputs[job] = asyncio.Queue[int]()
         self._scheduler.add(job)
         self._has_work.set()
+        previous, prompt_scores = request.token_ids[-1], None
+        if scoring := request.prompt_scoring:
+            prompt_scores = [self._babbler.scores(*pair, scoring.top_tokens) for pair in pairwise(request.token_ids)]
         try:
             while not (job.is_done and tokens.empty()):
                 token = await tokens.get()
-                yield EngineOutput([token], cached_tokens=job.cached_tokens)
+                scores = [self._babbler.scores(previous, token, request.scoring.top_tokens)] if request.scoring else ()
+                yield EngineOutput([token], None, job.cached_tokens, scores, prompt_scores)
+                previous, prompt_scores = token, None
                 if token in self.card.eos_token_ids:
                     return
         finally:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xxhash import xxh3_64_intdigest
 
 from warmroute.protocol.card import ModelCard
+from warmroute.protocol.deltas import Score, Scores
 from warmroute.text.tokenizer import Tokenizer
 
 _WORDS = (  # noqa: SIM905
@@ -56,3 +57,9 @@ class Babbler:
         if may_end and self._eos and context[-1] in self._words and (roll >> 32) % _MEAN_ANSWER_TOKENS == 0:
             return self._eos[0]
         return self._words[roll % len(self._words)]
+
+    def scores(self, previous_id: int, token_id: int, top_tokens: int) -> Scores:
+        """Made up: the token that stands there is the likeliest, by an amount that the token before it decides."""
+        lead = (previous_id % 16 + 1) / 32
+        others = [word for word in self._words if word != token_id][: max(0, top_tokens - 1)]
+        return [Score(each, -lead - 2 * place, place + 1) for place, each in enumerate([token_id, *others])]

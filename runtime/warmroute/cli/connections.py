@@ -1,0 +1,59 @@
+"""Keeps a slow or idle HTTP client from holding a connection for ever, which uvicorn alone would let it."""
+
+import asyncio
+import socket
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+# From a connection's start, or its last answer, to the end of the next request's headers. Longer than the idle timeout
+# of common load balancers, so that they close a connection before we do.
+IDLE_S = 75
+_MAX_HEAD_BYTES = 64 << 10
+# How long a client may take none of an answer that is waiting for it.
+_STALLED_S = 300
+
+
+class BoundedConnection(HttpToolsProtocol):
+    _idle_timer: asyncio.TimerHandle | None = None
+    # None unless a request's head has begun and not ended.
+    _head_bytes: int | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_idleness(True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._time_idleness(False)
+
+    def data_received(self, data: bytes) -> None:
+        was_in_head = self._head_bytes is not None
+        super().data_received(data)
+        if was_in_head and self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's headers are over {_MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._time_idleness(False)
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        self._time_idleness(not self.pipeline and not self.transport.is_closing())
+        super().on_response_complete()
+
+    def _time_idleness(self, is_idle: bool) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = self.loop.call_later(IDLE_S, self.transport.close) if is_idle else None
+
+
+def drop_stalled_readers(listener: socket.socket) -> None:
+    """Accepted connections inherit this."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_STALLED_S * 1000))

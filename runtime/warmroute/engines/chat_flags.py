@@ -1,0 +1,107 @@
+"""The flags of `vllm serve` that are about chats and not about the engine. They work with every engine."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from warmroute.engines.flags import FlagParser
+from warmroute.engines.machine import is_installed
+from warmroute.protocol.card import ContentFormat, ModelCard
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.text.template import ChatTemplate
+
+# What these turn on is always on, or is implied by --tool-call-parser.
+_ACCEPTED = ("--enable-auto-tool-choice", "--enable-prompt-tokens-details", "--enable-request-id-headers")
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    chat_template: str | None
+    chat_template_content_format: ContentFormat
+    default_chat_template_kwargs: dict[str, Any]
+    exclude_tools_when_tool_choice_none: bool
+    tool_call_parser: str | None
+    tool_parser_plugin: str | None
+    tool_strict_level: str | None
+    reasoning_parser: str | None
+    reasoning_parser_plugin: str | None
+    extra_stop: list[str]
+
+    @property
+    def has_parser(self) -> bool:
+        return bool(self.tool_call_parser or self.reasoning_parser)
+
+    def apply(self, card: ModelCard) -> ModelCard:
+        if self.chat_template:
+            card = replace(card, chat_template=self.chat_template, tool_template=None)
+        return replace(
+            card,
+            content_format=self.chat_template_content_format,
+            template_kwargs=self.default_chat_template_kwargs,
+            hides_unused_tools=self.exclude_tools_when_tool_choice_none,
+            tool_parser=self.tool_call_parser,
+            reasoning_parser=self.reasoning_parser,
+            stop=tuple(self.extra_stop),
+        )
+
+
+def read_chat_flags(engine: str, args: Sequence[str]) -> tuple[ChatFlags, list[str]]:
+    """Returns the other arguments too."""
+    parser = FlagParser(engine)
+    parser.add_argument("--chat-template", type=_template)
+    parser.add_argument("--chat-template-content-format", choices=get_args(ContentFormat), default="auto")
+    parser.add_argument("--default-chat-template-kwargs", type=_json_object, default={})
+    parser.add_argument("--extra-stop", type=_stop_string, action="append", default=[])
+    for name in ("--tool-call-parser", "--tool-strict-level", "--reasoning-parser"):
+        parser.add_argument(name)
+    for name in ("--tool-parser-plugin", "--reasoning-parser-plugin"):
+        parser.add_argument(name, type=_python_file)
+    for name in ("--exclude-tools-when-tool-choice-none", *_ACCEPTED):
+        parser.add_argument(name, action="store_true")
+    parsed, others = parser.split(args)
+    flags = ChatFlags(**{field.name: getattr(parsed, field.name) for field in fields(ChatFlags)})
+    if parsed.enable_auto_tool_choice and not flags.tool_call_parser:
+        raise SetupError("--enable-auto-tool-choice needs to know how the model writes a call: add --tool-call-parser")
+    if flags.has_parser and not is_installed("vllm"):
+        raise SetupError("the tool and reasoning parsers are vLLM's, which is not installed: use the worker image")
+    return flags, others
+
+
+def _template(text: str) -> str:
+    """A file's name, or the template itself."""
+    if "{" not in text:
+        try:
+            text = Path(text).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"cannot read {text!r} ({first_line(error)}): give a UTF-8 file") from None
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the file is empty")
+    if problem := ChatTemplate(text, {}).problem:
+        raise argparse.ArgumentTypeError(problem)
+    return text
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError('it takes a JSON object, such as {"enable_thinking": false}')
+
+
+def _stop_string(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("an empty string would end every answer at once")
+    return text
+
+
+def _python_file(text: str) -> str:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text!r} does not exist: give the path of a Python file")
+    return text

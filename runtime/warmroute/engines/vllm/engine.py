@@ -1,0 +1,139 @@
+"""The adapter on vLLM's `AsyncLLM`."""
+
+import asyncio
+import itertools
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from vllm.config.kv_events import KVEventsConfig
+from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from warmroute.engines.chat_flags import ChatFlags
+from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
+from warmroute.engines.vllm.arguments import engine_args, explain_failed_start
+from warmroute.engines.vllm.card import vllm_card
+from warmroute.engines.vllm.chats import VllmChats
+from warmroute.engines.vllm.events import follow_events
+from warmroute.engines.vllm.requests import PreparedRequest, as_refusal, sampling_params, scores
+from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.requests import Sampling, TokenRequest
+
+_FINISH_REASONS = (None, "stop", "length")
+
+
+class VllmEngine(Engine):
+    needs_warm_up = True
+
+    def __init__(self, model: str, settings: EngineSettings, flags: ChatFlags) -> None:
+        # The engine needs the reasoning parser too: a constraint applies only once the reasoning has ended.
+        reasoning = {
+            "--reasoning-parser": flags.reasoning_parser,
+            "--reasoning-parser-plugin": flags.reasoning_parser_plugin,
+        }
+        args = engine_args(model, settings.name, [*settings.args, *(f"{k}={v}" for k, v in reasoning.items() if v)])
+        VllmChats.check_names(flags)
+        # Events hold prompts' tokens, so they go through a private folder and not through a port.
+        self._sockets = tempfile.TemporaryDirectory(prefix="warmroute-")
+        self._events = args.kv_events_config = KVEventsConfig(
+            enable_kv_cache_events=True,
+            endpoint=f"ipc://{self._sockets.name}/events",
+            replay_endpoint=f"ipc://{self._sockets.name}/replay",
+        )
+        self._kv_usage = 0.0
+        self._request_ids = itertools.count()
+        try:
+            self._llm = AsyncLLM.from_engine_args(args, stat_loggers=[self._usage_logger()])
+        except Exception as error:
+            explain_failed_start(error, args)
+        config, cache = self._llm.model_config, self._llm.vllm_config.cache_config
+        self._defaults = {
+            name: value
+            for name, value in config.get_diff_sampling_param().items()
+            if name in Sampling.__struct_fields__
+        }
+        try:
+            self.card = flags.apply(vllm_card(model, self._llm))
+            self.chats = VllmChats.for_engine(self._llm, flags)
+        except BaseException:
+            self.close()
+            raise
+        block_size = cache.effective_attention_block_size or cache.block_size
+        self.info = EngineInfo(
+            block_size=block_size,
+            total_blocks=(cache.kv_cache_size_tokens or cache.num_gpu_blocks * block_size) // block_size,
+            max_running=self._llm.scheduler_config.max_num_seqs,
+            has_kv_events=True,
+        )
+        self.accelerator = current_platform.device_type
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
+        request_id = str(next(self._request_ids))
+        prompt, options = tokens_input(request.token_ids, cache_salt=request.cache_salt), {}
+        if isinstance(request, PreparedRequest):
+            prompt, options = request.with_media(prompt), request.engine_options
+        try:
+            params = sampling_params(request, self._defaults)
+            if request.constraint or request.sampling.bad_words:
+                # `generate` would check the grammar on the event loop, which holds up every stream.
+                tasks = await self._llm.get_supported_tasks()
+                process = self._llm.input_processor.process_inputs
+                prompt = await asyncio.to_thread(process, request_id, prompt, params, supported_tasks=tasks)
+            async with aclosing(self._llm.generate(prompt, params, request_id, **options)) as outputs:
+                async for output in outputs:
+                    choice = output.outputs[0]
+                    if choice.finish_reason not in _FINISH_REASONS:
+                        raise RuntimeError(f"vLLM ended the request with {choice.finish_reason!r}")
+                    yield EngineOutput(
+                        choice.token_ids,
+                        choice.finish_reason,
+                        output.num_cached_tokens,
+                        scores(choice.logprobs) if choice.logprobs else (),
+                        scores(output.prompt_logprobs[1:]) if output.prompt_logprobs else None,
+                    )
+        except Exception as error:
+            if self._llm.errored:
+                raise EngineDiedError("vLLM's engine process died") from error
+            if refusal := as_refusal(error, request):
+                raise refusal from None
+            raise
+
+    async def run(self, publish: Publish) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(
+                follow_events(self._events.endpoint, self._events.replay_endpoint, publish, self.empty_cache)
+            )
+            while not self._llm.errored:
+                await asyncio.sleep(0.5)
+            raise EngineDiedError("vLLM's engine process died")
+
+    async def empty_cache(self) -> None:
+        """Requests that are running compute their prompts again, and go on."""
+        await self._llm.reset_prefix_cache(reset_running_requests=True)
+
+    def kv_usage(self) -> float:
+        return self._kv_usage
+
+    def close(self) -> None:
+        self._llm.shutdown()
+        self._sockets.cleanup()
+
+    def _usage_logger(self) -> type:
+        engine = self
+
+        class UsageLogger(StatLoggerBase):  # type: ignore[misc]
+            def __init__(self, vllm_config: object, engine_index: int = 0) -> None:
+                pass
+
+            def record(self, scheduler_stats: Any, *args: object, **kwargs: object) -> None:
+                if scheduler_stats is not None:
+                    engine._kv_usage = scheduler_stats.kv_cache_usage
+
+            def log_engine_initialized(self) -> None:
+                pass
+
+        return UsageLogger

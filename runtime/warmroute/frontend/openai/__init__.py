@@ -1,0 +1,1 @@
+"""The HTTP API of OpenAI, with the additions of `vllm serve`."""

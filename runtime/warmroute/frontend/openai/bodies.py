@@ -1,0 +1,55 @@
+"""Reading a JSON body, and naming what is wrong with it."""
+
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from warmroute.frontend.limits import MAX_JSON_VALUES
+from warmroute.frontend.openai.unsupported import check_unknown
+from warmroute.protocol.errors import Fault, RequestError
+
+_T = TypeVar("_T")
+# Stops at the first wrong item. An error for each of a million would cost seconds and gigabytes.
+List = Annotated[list[_T], Field(fail_fast=True)]
+Count = Annotated[int, Field(lt=2**31)]
+# In the place of an error, pydantic also names the member of a union that it tried.
+_TYPE_NAMES = {"str", "int", "dict", "list", "bool"}
+
+
+class Lenient(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
+
+
+class Body(Lenient):
+    model: str | None = None
+    """It can be left out where only one is served."""
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        if len(raw) > MAX_JSON_VALUES and sum(map(raw.count, b",[{")) > MAX_JSON_VALUES:
+            raise RequestError(f"the body has over {MAX_JSON_VALUES} JSON values: shorten it", fault=Fault.TOO_LARGE)
+        try:
+            body = cls.model_validate_json(raw)
+        except ValidationError as error:
+            raise _explain(error) from None
+        check_unknown(body.model_extra or {})
+        return body
+
+
+def _explain(error: ValidationError) -> RequestError:
+    # A union reports once for each of its members. The one that got furthest is the one that was meant.
+    problem = max(error.errors(include_url=False, include_input=False), key=lambda problem: len(problem["loc"]))
+    if not problem["loc"]:
+        return RequestError(f"the body must be a JSON object: {problem['msg']}")
+    parts = [
+        part
+        for part in problem["loc"]
+        if isinstance(part, int) or (part.isidentifier() and part.islower() and part not in _TYPE_NAMES)
+    ]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in parts).lstrip(".")
+    return RequestError(f"{path}: {problem['msg'][:500]}", param=str(problem["loc"][0]))

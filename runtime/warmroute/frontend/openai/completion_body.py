@@ -1,0 +1,62 @@
+"""The body of /v1/completions."""
+
+from typing import Any
+
+from msgspec.structs import replace
+from pydantic import Field, StrictInt
+
+from warmroute.frontend.openai.bodies import Count, List
+from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
+from warmroute.frontend.order import Prompt, for_model
+from warmroute.frontend.prompts import PromptEncoder
+from warmroute.protocol.errors import RequestError
+from warmroute.protocol.requests import Scoring
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | List[StrictInt] | List[str] | List[List[StrictInt]]
+    """Text or token ids, or a list of either."""
+    max_tokens: Count | None = Field(None, ge=0)
+    """16 unless given. With echo, 0 returns the prompt alone."""
+    logprobs: TopLogprobs | None = None
+    """Returns each token's logprob, and those of so many of the likeliest tokens."""
+    add_special_tokens: bool = True
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self._given())
+
+    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+        if self.max_tokens == 0 and not self.echo:
+            raise RequestError("max_tokens is 0: ask for at least 1, or add echo", param="max_tokens")
+        # An engine scores a prompt only on its way to a first token.
+        asked = check_max_tokens(self.max_tokens or 1, encoder.card, param="max_tokens")
+        request = self._request(encoder, _DEFAULT_MAX_TOKENS if self.max_tokens is None else asked)
+        if self.logprobs is not None:
+            scoring = Scoring(self.logprobs, "logprobs")
+            of_echo = Scoring(self.logprobs, "echo") if self.echo else None
+            request = replace(request, scoring=scoring, prompt_scoring=request.prompt_scoring or of_echo)
+        prompts = []
+        for given in self._given():
+            token_ids = self._encode(given, encoder)
+            choices = self._choices(for_model(replace(request, token_ids=token_ids), encoder.card, param="prompt"))
+            if not self.echo or self.return_token_ids:
+                prompts.append(Prompt(choices))
+            else:
+                prompts.append(Prompt(choices, echo=given if isinstance(given, str) else encoder.decode(token_ids)))
+        return prompts
+
+    def _given(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
+
+    def _encode(self, prompt: str | list[int], encoder: PromptEncoder) -> list[int]:
+        truncation = self._truncation(encoder.card)
+        if isinstance(prompt, str):
+            special = self.add_special_tokens
+            return encoder.encode(prompt, add_special_tokens=special, param="prompt", truncation=truncation)
+        token_ids = truncation.apply(prompt) if truncation else prompt
+        encoder.check_ids(token_ids, param="prompt")
+        return token_ids

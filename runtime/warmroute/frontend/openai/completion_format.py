@@ -1,0 +1,67 @@
+"""The answers of /v1/completions."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+
+from msgspec import UnsetType
+
+from warmroute.frontend.openai import replies
+from warmroute.frontend.openai.completion_body import CompletionBody
+from warmroute.frontend.openai.formats import Answer, Format, logprob
+from warmroute.frontend.stream import Piece
+from warmroute.protocol.deltas import Scores
+
+
+class CompletionFormat(Format[CompletionBody]):
+    id_prefix = "cmpl-"
+
+    @cached_property
+    def _offsets(self) -> dict[int, int]:
+        """For each choice that has begun, where its next scored token starts."""
+        return {}
+
+    def whole(self, pieces: Sequence[Piece]) -> Answer:
+        return self._chunk(list(map(self._choice, pieces)), self._usage())
+
+    def chunk(self, piece: Piece) -> Answer:
+        return self._chunk([self._choice(piece)], self._usage_so_far(piece.index))
+
+    def _chunk(self, choices: list[replies.CompletionChoice], usage: replies.TokenUsage | UnsetType) -> Answer:
+        return replies.Completion(self._id, "text_completion", self._created, self._model_name, choices, usage)
+
+    def _choice(self, piece: Piece) -> replies.CompletionChoice:
+        body, details = self._body, piece.details
+        # With 0, the one token that the engine had to make is not shown.
+        is_shown = body.max_tokens != 0
+        choice = replies.CompletionChoice(
+            index=piece.index, text=piece.text if is_shown else "", logprobs=None, finish_reason=piece.finish_reason
+        )
+        if piece.index not in self._offsets:
+            self._offsets[piece.index] = 0
+            choice.text = self._exchange.prompts[piece.index // body.n].echo + choice.text
+            choice.prompt_logprobs = self._prompt_logprobs(piece)
+            if body.return_token_ids:
+                choice.prompt_token_ids = self._exchange.streams[piece.index].prompt_ids
+        if piece.finish_reason:
+            choice.stop_reason = details.stop_reason if details else None
+        if body.return_token_ids:
+            choice.token_ids = piece.token_ids
+        if body.logprobs is not None:
+            echoed = details.prompt_scores or [] if details and body.echo else []
+            places = echoed + details.scores if details and is_shown else echoed
+            choice.logprobs = self._logprobs(piece.index, places, body.logprobs)
+        return choice
+
+    def _logprobs(self, index: int, places: Sequence[Scores], top_tokens: int) -> replies.CompletionLogprobs:
+        tokens = [self._token(scores[0]) for scores in places]
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
+        return replies.CompletionLogprobs(
+            tokens=tokens,
+            token_logprobs=[None if scores[0].logprob is None else logprob(scores[0]) for scores in places],
+            top_logprobs=[
+                None if scores[0].logprob is None else {self._token(s): logprob(s) for s in scores[: top_tokens + 1]}
+                for scores in places
+            ],
+            text_offset=offsets,
+        )

@@ -1,0 +1,155 @@
+"""The fields that make a chat's prompt, for /v1/chat/completions and /tokenize."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import ConfigDict, Field, with_config
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from warmroute.frontend.limits import MAX_MESSAGES, MAX_TOOLS_CHARS
+from warmroute.frontend.openai.bodies import Lenient, List
+from warmroute.frontend.prompts import PromptEncoder
+from warmroute.protocol.card import ModelCard
+from warmroute.protocol.errors import RequestError
+from warmroute.routing.guessing import guessed_ids
+from warmroute.text.messages import content_parts, media_type
+
+_open = with_config(ConfigDict(extra="allow"))
+# As in vLLM, a template variable with one of these values is not set.
+_UNSET = (None, "auto")
+
+
+@_open
+class ContentPart(TypedDict, total=False):
+    """Text, or an image or another medium that vLLM can load, such as `image_url`."""
+
+    type: str
+    text: str | None
+    refusal: str | None
+    thinking: str | None
+
+
+# The keys of these two are in the order in which vLLM gives them to a template, which may print them as JSON.
+class CalledFunction(TypedDict):
+    arguments: NotRequired[str | dict[str, Any] | None]
+    name: str
+
+
+class PastCall(TypedDict):
+    id: NotRequired[str]
+    function: CalledFunction
+    type: NotRequired[Literal["function"]]
+
+
+@_open
+class Message(TypedDict):
+    role: str
+    content: NotRequired[str | List[ContentPart | str] | None]
+    name: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+    tool_calls: NotRequired[List[PastCall] | None]
+    tool_call_id: NotRequired[str | None]
+    function_call: NotRequired[CalledFunction | None]
+
+
+class Function(Lenient):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function | ({} if self.strict is None else {"strict": self.strict})}
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Lenient):
+    messages: Annotated[List[Message], Field(max_length=MAX_MESSAGES)]
+    tools: List[Tool] = []
+    functions: List[Function] = []
+    """The older form of tools. A call then comes back as function_call."""
+    add_generation_prompt: bool | None = None
+    """True unless the final message is continued."""
+    continue_final_message: bool = False
+    documents: List[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @cached_property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        if self.tools and self.functions:
+            raise RequestError("tools and functions are two forms of one thing: send tools alone", param="functions")
+        tools = [function.as_tool() for function in self.functions or [tool.function for tool in self.tools]]
+        if tools and (chars := len(to_json(tools))) > MAX_TOOLS_CHARS:
+            param = "functions" if self.functions else "tools"
+            raise RequestError(f"{param} have {chars} characters: they can have {MAX_TOOLS_CHARS}", param=param)
+        return tools
+
+    def is_for_worker(self, card: ModelCard) -> bool:
+        """Whether the worker has to render it."""
+        media = next(filter(None, (media_type(part) for each in self.messages for part in content_parts(each))), None)
+        if media and not card.takes_media:
+            raise RequestError(f"this model cannot read content of type {media[:100]!r}: send text", param="messages")
+        return bool(media) or card.renders_chats
+
+    def render(self, encoder: PromptEncoder, *, shows_tools: bool = True) -> str:
+        options = self.template_options()
+        asked = options.pop("chat_template_kwargs") | {k: v for k, v in options.items() if v not in _UNSET}
+        if self.reasoning_effort:
+            asked.setdefault("enable_thinking", self.reasoning_effort != "none")
+        tools = {"tools": self.offered_tools} if self.offered_tools and shows_tools else {}
+        variables = encoder.card.template_kwargs | tools | {k: v for k, v in asked.items() if v not in _UNSET}
+        return encoder.render(self.history(), variables)
+
+    def template_options(self) -> dict[str, Any]:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt are both true: a chat can end in only one way"
+            raise RequestError(message, param="continue_final_message")
+        if "chat_template" in self.chat_template_kwargs:
+            message = "chat_template_kwargs cannot bring a template: give the workers --chat-template"
+            raise RequestError(message, param="chat_template_kwargs")
+        return {
+            "add_generation_prompt": self.opens_a_turn,
+            "continue_final_message": self.continue_final_message,
+            "documents": self.documents,
+            "reasoning_effort": self.reasoning_effort,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
+
+    @property
+    def opens_a_turn(self) -> bool:
+        return not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
+
+    def history(self) -> list[dict[str, Any]]:
+        """The messages, with the calls and results of `functions` in the form that tools have."""
+        if not self.messages:
+            raise RequestError("messages is empty: give at least one", param="messages")
+        messages: list[dict[str, Any]] = []
+        call_id = ""
+        for number, message in enumerate(self.messages):
+            messages.append(dict(message))
+            if call := messages[-1].pop("function_call", None):
+                # Mistral's templates want nine letters or digits.
+                call_id = f"call{number:05}"
+                messages[-1]["tool_calls"] = [{"id": call_id, "function": call, "type": "function"}]
+            elif message["role"] == "function":
+                messages[-1] |= {"role": "tool", "tool_call_id": call_id}
+        return messages
+
+    def guessed_ids(self) -> list[int]:
+        return guessed_ids(self._parts())
+
+    def _parts(self) -> Iterator[tuple[bytes, bool]]:
+        yield to_json([self.offered_tools, self.documents, self.chat_template_kwargs]), False
+        for message in self.messages:
+            yield to_json([message["role"], message.get("tool_calls")]), False
+            for part in content_parts(message):
+                yield to_json(part), media_type(part) is not None

@@ -1,0 +1,91 @@
+"""Writes an exchange to its client, whole or as server-sent events, and cancels it when the client leaves."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import closing
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmroute.frontend.exchange import Exchange
+from warmroute.frontend.offload import sized_call
+from warmroute.frontend.openai.formats import Format
+from warmroute.frontend.openai.responses import (
+    REQUEST_ID_HEADER,
+    WORKER_HEADER,
+    encode,
+    error_reply,
+    error_response,
+    json_response,
+    request_id,
+)
+from warmroute.protocol.errors import RequestError
+
+# About what a token with its logprobs takes in an answer.
+_SCORED_TOKEN_BYTES = 64
+
+
+class Reply(Response):
+    """Runs `answer` for as long as the client is there. That returns a response, or None once it has sent its own."""
+
+    def __init__(self, request: Request, answer: Callable[[Send], Awaitable[Response | None]]) -> None:
+        super().__init__()
+        self._request = request
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            answering = tasks.create_task(self._respond(scope, receive, send))
+            # The body has been read, so the next message is the disconnect, which also follows a full answer.
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            answering.cancel()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._answer(send)
+        except RequestError as error:
+            response = error_response(self._request, error)
+        if response:
+            await response(scope, receive, send)
+
+
+async def whole_answer(request: Request, exchange: Exchange, answer_format: Format[Any], send: Send) -> Response:
+    with closing(exchange):
+        worker_id = await exchange.start()
+    pieces = exchange.whole()
+    scored_tokens = sum(len(p.details.scores) + len(p.details.prompt_scores or ()) for p in pieces if p.details)
+    answer = await sized_call(scored_tokens * _SCORED_TOKEN_BYTES, lambda: answer_format.whole(pieces))
+    return json_response(request, answer, headers={WORKER_HEADER: worker_id})
+
+
+async def streamed_answer(request: Request, exchange: Exchange, answer_format: Format[Any], send: Send) -> None:
+    with closing(exchange):
+        worker_id = await exchange.start()
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            # nginx would otherwise hold the events back.
+            (b"x-accel-buffering", b"no"),
+            (WORKER_HEADER.encode(), worker_id.encode()),
+            (REQUEST_ID_HEADER.encode(), request_id(request).encode()),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        opening = _events(answer_format.opening_chunks())
+        try:
+            async for pieces in exchange.pieces():
+                events = opening + _events(map(answer_format.chunk, pieces))
+                opening = b""
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        except RequestError as error:
+            # No [DONE] follows, so that a client that skips this event still cannot take the stream for complete.
+            ending = b"event: error\n" + _events([error_reply(error)])
+        else:
+            ending = _events(answer_format.closing_chunks()) + b"data: [DONE]\n\n"
+    await send({"type": "http.response.body", "body": ending})
+
+
+def _events(chunks: Iterable[object]) -> bytes:
+    return b"".join([b"data: %b\n\n" % encode(chunk) for chunk in chunks])

@@ -1,0 +1,60 @@
+"""JSON responses, errors in OpenAI's shape, and the request id that each carries."""
+
+import secrets
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS
+from warmroute.frontend.openai.replies import ErrorDetail, ErrorReply
+from warmroute.protocol.errors import Fault, RequestError
+
+REQUEST_ID_HEADER = "x-request-id"
+WORKER_HEADER = "x-warmroute-worker"
+STATUSES = {
+    Fault.BAD_REQUEST: 400,
+    Fault.UNAUTHENTICATED: 401,
+    Fault.UNKNOWN_MODEL: 404,
+    Fault.TOO_SLOW: 408,
+    Fault.TOO_LARGE: 413,
+    Fault.QUEUE_FULL: 429,
+    Fault.ENGINE: 500,
+    Fault.INTERNAL: 500,
+    Fault.UNAVAILABLE: 503,
+}
+_ERROR_HEADERS = {
+    Fault.QUEUE_FULL: {"retry-after": "1"},
+    Fault.UNAUTHENTICATED: {"www-authenticate": "Bearer"},
+    Fault.TOO_SLOW: {"connection": "close"},
+}
+_VISIBLE_ASCII = bytes(range(33, 127))
+
+encode = msgspec.json.Encoder().encode
+
+
+def request_id(request: Request, from_body: str | None = None) -> str:
+    """The same for the whole of a request, and safe in a header or a log."""
+    if "request_id" not in request.scope:
+        given = request.headers.get(REQUEST_ID_HEADER) or from_body or secrets.token_hex(16)
+        request.scope["request_id"] = quote(given[:MAX_REQUEST_ID_CHARS], safe=_VISIBLE_ASCII)
+    return str(request.scope["request_id"])
+
+
+def json_response(
+    request: Request, content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    headers = {REQUEST_ID_HEADER: request_id(request), **(headers or {})}
+    return Response(encode(content), status, headers, media_type="application/json")
+
+
+def error_reply(error: RequestError) -> ErrorReply:
+    status = STATUSES[error.fault]
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return ErrorReply(ErrorDetail(str(error), kind, error.param, error.fault.value))
+
+
+def error_response(request: Request, error: RequestError) -> Response:
+    return json_response(request, error_reply(error), STATUSES[error.fault], _ERROR_HEADERS.get(error.fault))

@@ -1,0 +1,157 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from warmroute.frontend.api_keys import ApiKeys
+from warmroute.frontend.demand import demand_report
+from warmroute.frontend.exchange import Exchange
+from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.limits import Limits
+from warmroute.frontend.offload import sized_call
+from warmroute.frontend.openai import replies
+from warmroute.frontend.openai.bodies import Body
+from warmroute.frontend.openai.chat_body import ChatBody
+from warmroute.frontend.openai.chat_format import ChatFormat
+from warmroute.frontend.openai.completion_body import CompletionBody
+from warmroute.frontend.openai.completion_format import CompletionFormat
+from warmroute.frontend.openai.formats import Format
+from warmroute.frontend.openai.generation_body import GenerationBody
+from warmroute.frontend.openai.reply import Reply, streamed_answer, whole_answer
+from warmroute.frontend.openai.responses import (
+    REQUEST_ID_HEADER,
+    WORKER_HEADER,
+    error_reply,
+    error_response,
+    json_response,
+    request_id,
+)
+from warmroute.frontend.openai.schema import Operation, openapi_document
+from warmroute.frontend.openai.tokenization import DetokenizeBody, TokenizeBody
+from warmroute.protocol.demand import DEMAND_PATH
+from warmroute.protocol.errors import Fault, RequestError
+
+_Body = TypeVar("_Body", bound=Body)
+_OPERATIONS = {
+    "/v1/chat/completions": Operation("Answer a chat", ChatBody, replies.ChatCompletion),
+    "/v1/completions": Operation("Continue a text", CompletionBody, replies.Completion),
+    "/v1/models": Operation("List the models", None, replies.ModelList),
+    "/tokenize": Operation("Turn a text or a chat into token ids", TokenizeBody, replies.Tokenized),
+    "/detokenize": Operation("Turn token ids into text", DetokenizeBody, replies.Detokenized),
+}
+
+
+def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: Sequence[str] = ()) -> None:
+    async def read(request: Request, body_type: type[_Body]) -> tuple[_Body, int]:
+        api_keys.check(request.headers.get("authorization", ""))
+        raw = await _read_body(request, fleet.limits)
+        return await sized_call(len(raw), lambda: body_type.parse(raw)), len(raw)
+
+    async def generate(request: Request, body_type: type[GenerationBody], format_type: type[Format[Any]]) -> Response:
+        body, body_bytes = await read(request, body_type)
+        identity = request_id(request, body.request_id)
+        model = fleet.find_model(body.model)
+        exchange = Exchange(model, body, body_bytes)
+        answer_format = format_type(body, exchange, model.name, identity)
+        return Reply(
+            request, partial(streamed_answer if body.stream else whole_answer, request, exchange, answer_format)
+        )
+
+    async def convert(request: Request, body: TokenizeBody | DetokenizeBody, body_bytes: int) -> Response:
+        model = fleet.find_model(body.model)
+
+        async def answer(send: Send) -> Response:
+            return json_response(request, await body.answer(model, body_bytes))
+
+        return Reply(request, answer)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await generate(request, ChatBody, ChatFormat)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generate(request, CompletionBody, CompletionFormat)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await convert(request, *await read(request, TokenizeBody))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await convert(request, *await read(request, DetokenizeBody))
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        api_keys.check(request.headers.get("authorization", ""))
+        listed = [
+            replies.Model(model.name, "model", model.created, "warmroute", model.context_tokens())
+            for model in fleet.models.values()
+        ]
+        return json_response(request, replies.ModelList("list", listed))
+
+    @app.get(DEMAND_PATH)
+    async def demand(request: Request) -> Response:
+        return json_response(request, demand_report(fleet))
+
+    document = cache(partial(openapi_document, _OPERATIONS, needs_key=api_keys.are_needed))
+
+    @app.get("/openapi.json")
+    async def openapi(request: Request) -> Response:
+        return json_response(request, await asyncio.to_thread(document))
+
+    @app.get("/docs")
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="warmroute")
+
+    _add_error_handlers(app)
+    if allowed_origins:
+        exposed = [REQUEST_ID_HEADER, WORKER_HEADER, "retry-after"]
+        app.add_middleware(
+            CORSMiddleware, allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=exposed
+        )
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return error_response(request, error)
+
+    @app.exception_handler(Exception)
+    async def apologise(request: Request, error: Exception) -> Response:
+        return error_response(request, RequestError("the frontend failed: see its log", fault=Fault.INTERNAL))
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        served = ", ".join(f"{'POST' if each.body else 'GET'} {path}" for path, each in _OPERATIONS.items())
+        refusal = RequestError(f"{request.method} {request.scope['path'][:200]} is not served: use one of {served}")
+        return json_response(request, error_reply(refusal), error.status_code, error.headers)
+
+
+async def _read_body(request: Request, limits: Limits) -> bytes:
+    def check(size: int) -> None:
+        if size > limits.body_bytes:
+            raise RequestError(f"the body is over {limits.body_bytes} bytes: shorten it", fault=Fault.TOO_LARGE)
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.body_wait_s):
+            async for chunk in request.stream():
+                body += chunk
+                check(len(body))
+    except ClientDisconnect:
+        raise RequestError("the connection closed before the body was complete") from None
+    except TimeoutError:
+        message = f"the body did not arrive within {limits.body_wait_s:g} s: send it again"
+        raise RequestError(message, fault=Fault.TOO_SLOW) from None
+    return bytes(body)

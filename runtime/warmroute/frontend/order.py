@@ -1,0 +1,53 @@
+"""What a client asks for, whichever API it came through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from warmroute.frontend.limits import MAX_PROMPT_SCORES
+from warmroute.frontend.prompts import PromptEncoder
+from warmroute.protocol.card import ModelCard
+from warmroute.protocol.errors import RequestError
+from warmroute.protocol.requests import TokenRequest, fit_context
+
+
+@dataclass(frozen=True)
+class Prompt:
+    # One request for each. They differ in their seeds alone.
+    choices: Sequence[TokenRequest]
+    # For the router, where the worker will render the prompt.
+    guessed_ids: Sequence[int] = ()
+    # What each answer opens with.
+    echo: str = ""
+
+
+class Order(Protocol):
+    @property
+    def choices(self) -> int:
+        """Over all its prompts."""
+
+    @property
+    def stream(self) -> bool: ...
+
+    @property
+    def priority(self) -> int: ...
+
+    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+        """Can be called in a thread, and again for another revision of the model."""
+
+
+def for_model(request: TokenRequest, card: ModelCard, *, param: str) -> TokenRequest:
+    """Checks the prompt, which is called `param`, and applies the limits and stop strings of the deployment."""
+    if not request.prompt_tokens:
+        raise RequestError("the prompt is empty: give at least one token", param=param)
+    if (scoring := request.prompt_scoring) and request.prompt_tokens * (scoring.top_tokens + 1) > MAX_PROMPT_SCORES:
+        message = f"this asks for over {MAX_PROMPT_SCORES} logprobs of the prompt: ask for fewer for each token"
+        raise RequestError(message, param=scoring.param)
+    stopping = replace(
+        request.stopping,
+        max_tokens=min(request.stopping.max_tokens, card.max_output_tokens or card.context_tokens),
+        stop=request.stopping.stop + card.stop,
+    )
+    return replace(request, stopping=fit_context(stopping, len(request.token_ids), card.context_tokens, param=param))

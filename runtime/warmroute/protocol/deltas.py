@@ -1,0 +1,75 @@
+"""The pieces of an answer."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Score(Struct, frozen=True, array_like=True):
+    token_id: int
+    # None for a prompt's first token, which nothing predicts.
+    logprob: float | None
+    # From 1. It is 0 where the engine does not say.
+    rank: int = 0
+    # An engine leaves this to the text stage.
+    text: str = ""
+
+
+# For one place in a text: the token that stands there, and then the likeliest others.
+Scores = list[Score]
+
+
+class ToolCall(Struct, omit_defaults=True):
+    """A call, or a further part of its arguments. Only its first part has the id and the name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+class Details(Struct, omit_defaults=True):
+    """What most deltas lack."""
+
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    # One for each of the delta's tokens.
+    scores: list[Scores] = []
+
+    # These come with the first token. The ids are those of a prompt that the worker rendered.
+    prompt_ids: list[int] | None = None
+    prompt_scores: list[Scores] | None = None
+    # Another worker could not go on from the middle of this stream.
+    is_pinned: bool = False
+
+    # These come with the end. The reason is the stop string or the stop token, and None for the model's own.
+    stop_reason: int | str | None = None
+    reasoning_tokens: int | None = None
+
+    def extend(self, later: "Details") -> None:
+        self.reasoning += later.reasoning
+        self.scores += later.scores
+        for part in later.tool_calls:
+            call = next((call for call in reversed(self.tool_calls) if call.index == part.index), None)
+            if call is None:
+                self.tool_calls.append(call := ToolCall(part.index))
+            call.id, call.name = call.id or part.id, call.name or part.name
+            call.arguments += part.arguments
+        self.is_pinned |= later.is_pinned
+        for name in ("prompt_ids", "prompt_scores", "stop_reason", "reasoning_tokens"):
+            if (value := getattr(later, name)) is not None:
+                setattr(self, name, value)
+
+
+class Delta(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What one stream gained in one engine step. The text can lag the ids: part of a stop string is held back."""
+
+    stream_id: int
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason | None = None
+    # The engine's own count, on a stream's first delta. None from an engine that does not count.
+    cached_tokens: int | None = None
+    details: Details | None = None
