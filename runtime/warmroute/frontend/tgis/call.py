@@ -1,0 +1,58 @@
+"""One gRPC call: its metadata, and reads and writes that a slow client cannot hold up for ever."""
+
+import asyncio
+import secrets
+from typing import Any
+from urllib.parse import quote
+
+from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS, Limits
+from warmroute.frontend.tgis.messages import Message
+from warmroute.frontend.tgis.statuses import STATUSES, details
+from warmroute.protocol.errors import Fault, RequestError
+
+_REQUEST_ID_KEY = "x-correlation-id"
+_VISIBLE_ASCII = bytes(range(32, 127))
+# As over HTTP: how long a client may leave a message that is waiting for it.
+_STALLED_S = 300
+
+
+class Call:
+    def __init__(self, context: Any, limits: Limits) -> None:
+        self._context = context
+        self._limits = limits
+        metadata = dict(context.invocation_metadata())
+        # In the form that an HTTP header has.
+        self.authorization: str = metadata.get("authorization", "").encode(errors="replace").decode("latin-1")
+        self.id = _printable(metadata.get(_REQUEST_ID_KEY) or secrets.token_hex(16))
+        # A call that fails has trailers alone, since headers would keep a client from retrying it.
+        context.set_trailing_metadata([(_REQUEST_ID_KEY, self.id)])
+
+    async def read(self) -> bytes:
+        try:
+            async with asyncio.timeout(self._limits.body_wait_s):
+                raw = await self._context.read()
+        except TimeoutError:
+            message = f"the request did not arrive within {self._limits.body_wait_s:g} s: send it again"
+            raise RequestError(message, fault=Fault.TOO_SLOW) from None
+        if not isinstance(raw, bytes):
+            raise RequestError("the call has no request message: send one")
+        return raw
+
+    async def open(self, model_name: str, worker_id: str | None = None) -> None:
+        metadata = {_REQUEST_ID_KEY: self.id, "x-warmroute-model": model_name, "x-warmroute-worker": worker_id}
+        await self._context.send_initial_metadata([(key, _printable(text)) for key, text in metadata.items() if text])
+
+    async def write(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(_STALLED_S):
+                await self._context.write(message.SerializeToString())
+        except TimeoutError:
+            raise RequestError(f"the answer was left unread for {_STALLED_S} s", fault=Fault.TOO_SLOW) from None
+
+    def fail(self, error: RequestError) -> None:
+        self._context.set_code(STATUSES[error.fault])
+        self._context.set_details(details(error))
+
+
+def _printable(text: str) -> str:
+    return quote(text[:MAX_REQUEST_ID_CHARS], safe=_VISIBLE_ASCII, errors="replace")
