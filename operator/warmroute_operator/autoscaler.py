@@ -10,8 +10,7 @@ import msgspec
 
 from warmroute.protocol.demand import DEMAND_PATH, FrontendDemand
 from warmroute.protocol.endpoints import Endpoint
-from warmroute.spec.commands import HTTP_PORT
-from warmroute.spec.models import Autoscaling
+from warmroute.spec.models import HTTP_PORT, Autoscaling
 from warmroute_operator.manifests.metadata import COMPONENT_LABEL, Manifest
 from warmroute_operator.problems import Problem
 from warmroute_operator.scaling import Decision, Scaler

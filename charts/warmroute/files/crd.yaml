@@ -285,6 +285,13 @@ spec:
                     - NodePort
                     - LoadBalancer
                     type: string
+                  grpcPort:
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: choose a port from 1024 to 65535, such as 8033, other than HTTP's 8080
+                      rule: self >= 1024 && self <= 65535 && self != 8080
+                    description: Serves TGIS's gRPC API on this port of the pods and the Service, usually 8033. Off unless
+                      given.
                 type: object
                 description: The frontend pods and their Service.
               router:

@@ -15,13 +15,16 @@ def frontend_deployment(resource: Resource, defaults: PodDefaults) -> Manifest:
     settings = resource.spec.frontend
     arguments = frontend_arguments(resource.spec, pool_name(resource))
     keys = resource.spec.api_key_secret
-    container = {
+    container: Manifest = {
         "name": "frontend",
         "env": [secret_variable(API_KEYS_VARIABLE, keys.name, keys.key)] if keys else [],
         "resources": settings.resources or _DEFAULT_RESOURCES,
         "lifecycle": {"preStop": {"sleep": {"seconds": _PRE_STOP_S}}},
         "securityContext": {"readOnlyRootFilesystem": True},
     }
+    if settings.grpc_port:
+        arguments.append(f"--grpc-port={settings.grpc_port}")
+        container["ports"] = [{"name": "grpc", "containerPort": settings.grpc_port}]
     pod = base_pod(resource, "frontend", defaults, settings.image or defaults.frontend_image, arguments)
     pod = overlay(pod, {"containers": [container]})
     return deployment(resource, "frontend", pod, settings, replicas=settings.replicas, surge=True)

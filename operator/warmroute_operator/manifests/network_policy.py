@@ -1,7 +1,7 @@
 """Lets only a resource's own frontends connect to its workers. Probes and metrics stay open."""
 
-from warmroute.spec.commands import HTTP_PORT
 from warmroute.spec.files import Resource
+from warmroute.spec.models import HTTP_PORT
 from warmroute_operator.manifests.metadata import Manifest, metadata, selector
 from warmroute_operator.manifests.pod import deployment_name
 from warmroute_operator.manifests.worker import WORKER_PORT

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmroute.spec.commands import DRAIN_TIMEOUT_S, HTTP_PORT, POOL_KEY_VARIABLE
+from warmroute.spec.commands import DRAIN_TIMEOUT_S, POOL_KEY_VARIABLE
 from warmroute.spec.files import Resource
-from warmroute.spec.models import PodSettings
+from warmroute.spec.models import HTTP_PORT, PodSettings
 from warmroute_operator.manifests.metadata import Component, Manifest, labels, metadata, selector
 from warmroute_operator.manifests.overlay import overlay
 from warmroute_operator.manifests.secret import KEY_FIELD, secret_name

@@ -1,11 +1,15 @@
 """The Service in front of the frontend pods."""
 
-from warmroute.spec.commands import HTTP_PORT
 from warmroute.spec.files import Resource
+from warmroute.spec.models import HTTP_PORT
 from warmroute_operator.manifests.metadata import Manifest, metadata, selector
 
 
 def service(resource: Resource) -> Manifest:
+    ports = [{"name": "http", "port": HTTP_PORT, "targetPort": "http"}]
+    if grpc_port := resource.spec.frontend.grpc_port:
+        # The standard name for HTTP/2 without TLS, which gateways go by.
+        ports.append({"name": "grpc", "port": grpc_port, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"})
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -13,7 +17,7 @@ def service(resource: Resource) -> Manifest:
         "spec": {
             "type": resource.spec.frontend.service_type,
             "selector": selector(resource.name, "frontend"),
-            "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": "http"}],
+            "ports": ports,
         },
     }
 

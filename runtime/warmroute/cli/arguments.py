@@ -59,6 +59,10 @@ def _add_host(command: _Parser) -> None:
     command.flag("--host", help="the address to listen on", default="127.0.0.1")
 
 
+def _add_grpc_port(command: _Parser, default: str) -> None:
+    command.flag("--grpc-port", help=f"serve TGIS's gRPC API too (default: {default})", type=values.port, metavar="N")
+
+
 def _add_etcd(command: _Parser, default: str) -> None:
     command.flag("--etcd", help="etcd's endpoints, with commas between", default=default, metavar="URLS")
 
@@ -123,6 +127,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     up.flag(
         "--http-port", help="the port of the API; 0 picks a free one", default="8080", type=values.port, metavar="N"
     )
+    _add_grpc_port(up, "frontend.grpcPort, or off")
 
     usage = "warmroute run [in=IN] [out=OUT] [flags] [-- engine arguments]"
     run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_RUN_HELP)
@@ -132,6 +137,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     run.flag(
         "--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=values.port, metavar="N"
     )
+    _add_grpc_port(run, "off")
     run.flag(
         "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
     )

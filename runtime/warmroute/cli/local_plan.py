@@ -10,7 +10,7 @@ def cluster_only_fields(spec: Spec) -> list[str]:
     cluster_only = {"autoscaling", "hub_token_secret", "api_key_secret", "cache_volume", "model_volume"}
     found = list(spec.model_dump(by_alias=True, exclude_unset=True, include=cluster_only))
     for part, pod in (("worker", spec.worker), ("frontend", spec.frontend)):
-        given = pod.model_dump(by_alias=True, exclude_unset=True, exclude={"env", "gpus"})
+        given = pod.model_dump(by_alias=True, exclude_unset=True, exclude={"env", "gpus", "grpc_port"})
         found += [f"{part}.{name}" for name in given]
         found += [f"{part}.env[{variable.name}].valueFrom" for variable in pod.env if variable.value_from]
     return found

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
@@ -17,6 +18,9 @@ from warmroute.frontend.openai.routes import add_routes
 from warmroute.protocol.registration import ModelRecord
 from warmroute.spec.commands import DRAIN_TIMEOUT_S
 from warmroute.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from warmroute.frontend.tgis.server import GrpcServer
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ class Node:
         registry: Registry | None,
         api_keys: ApiKeys,
         allowed_origins: Sequence[str],
+        grpc_listener: socket.socket | None = None,
     ) -> None:
         self._fleet = fleet
         self._role = role
@@ -52,17 +57,23 @@ class Node:
         if fleet:
             add_routes(app, fleet, api_keys, allowed_origins)
         self._http = HttpServer(app, http_listener)
+        self._api_keys = api_keys
+        self._grpc_listener = grpc_listener
+        self._grpc: GrpcServer | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Serves until SIGTERM, which drains first, or SIGINT, which does not."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_signal_handler(signal.SIGINT, self._stop_at_once)
+        await self._start_grpc()
         async with asyncio.TaskGroup() as tasks:
             http = tasks.create_task(self._http.run_until_stopped())
             serving = [tasks.create_task(self._announce(on_ready))]
             if self._fleet:
                 serving.append(tasks.create_task(self._fleet.run(self._listings())))
+            if self._grpc:
+                serving.append(tasks.create_task(self._grpc.report_health()))
             if self._role:
                 serving.append(tasks.create_task(self._role.worker.run(self._role.listener)))
             membership = tasks.create_task(self._join())
@@ -73,8 +84,18 @@ class Node:
                 await self._drain(http)
             finally:
                 await self._http.abort()
+                if self._grpc:
+                    await self._grpc.abort()
             for task in serving:
                 task.cancel()
+
+    async def _start_grpc(self) -> None:
+        if self._fleet and self._grpc_listener:
+            # gRPC is slow to import, and takes memory.
+            from warmroute.frontend.tgis.server import GrpcServer
+
+            self._grpc = GrpcServer(self._fleet, self._api_keys, self._is_ready, self._grpc_listener)
+            await self._grpc.start()
 
     def _is_ready(self) -> bool:
         return not self._stop.is_set() and (self._fleet.has_listing if self._fleet else self._is_registered)
@@ -111,6 +132,8 @@ class Node:
             async with asyncio.timeout(self._drain_timeout_s) as self._draining:
                 if self._fleet:
                     self._http.stop()
+                    if self._grpc:
+                        await self._grpc.drain()
                     await asyncio.shield(http)
                 elif self._role:
                     await self._role.worker.drain()

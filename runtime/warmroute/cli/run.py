@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 
 from warmroute.cli import child
 from warmroute.cli.node import Node, WorkerRole
-from warmroute.cli.sockets import advertised_host, listen, local_endpoint
+from warmroute.cli.sockets import advertised_host, grpc_note, listen, local_endpoint
 from warmroute.cli.terminal import say
 from warmroute.discovery.registry import Registry
 from warmroute.discovery.store import Store
@@ -24,7 +24,8 @@ from warmroute.frontend.timings import Timings
 from warmroute.protocol.endpoints import Endpoint, parse_etcd_endpoints
 from warmroute.protocol.errors import SetupError, first_of
 from warmroute.protocol.registration import ModelRecord, PoolName
-from warmroute.spec.commands import API_KEYS_VARIABLE, HTTP_PORT, POOL_KEY_VARIABLE
+from warmroute.spec.commands import API_KEYS_VARIABLE, POOL_KEY_VARIABLE
+from warmroute.spec.models import HTTP_PORT
 from warmroute.worker.metrics import WorkerMetrics
 from warmroute.worker.worker import Worker, new_worker_id
 
@@ -50,6 +51,10 @@ def main(arguments: argparse.Namespace) -> None:
         http_port = default_port if arguments.http_port is None else arguments.http_port
         http_listener = (parent and parent.http_listener) or listen(arguments.host, http_port, "--http-port")
         http = local_endpoint(http_listener)
+        grpc_listener = None
+        if arguments.grpc_port is not None:
+            grpc_listener = listen(arguments.host, arguments.grpc_port, "--grpc-port")
+        grpc = grpc_note(grpc_listener)
         fleet = role = None
         if engine_name and name:
             settings = EngineSettings(arguments.model, name, arguments.engine_args, http.port)
@@ -67,9 +72,10 @@ def main(arguments: argparse.Namespace) -> None:
             if parent:
                 parent.report_ready()
             else:
-                say(_start_line(arguments, engine_name, role, http))
+                say(_start_line(arguments, engine_name, role, http) + grpc)
 
-        node = Node(http_listener, REGISTRY, fleet, role, registry, api_keys, arguments.allowed_origins or ())
+        origins = arguments.allowed_origins or ()
+        node = Node(http_listener, REGISTRY, fleet, role, registry, api_keys, origins, grpc_listener)
         try:
             uvloop.run(node.run(on_ready))
         except* EngineDiedError as errors:
@@ -84,6 +90,8 @@ def _pool(arguments: argparse.Namespace) -> PoolName | None:
         raise SetupError("in= and out= are both pools: a frontend has in=http, and a worker has an engine for out=")
     if routes and arguments.engine_args:
         raise SetupError("a frontend has no engine: give the arguments after -- to its workers")
+    if joins and arguments.grpc_port is not None:
+        raise SetupError("a worker serves no API: give --grpc-port, or its variable, to the frontend alone")
     if not joins and not routes:
         return None
     return PoolName.parse((arguments.input if joins else arguments.output).removeprefix(_POOL_SCHEME))

@@ -29,6 +29,14 @@ def local_endpoint(listener: socket.socket) -> Endpoint:
     return Endpoint(_ANY_ADDRESS.get(host, host), port)
 
 
+def grpc_note(listener: socket.socket | None) -> str:
+    """For the line that says where a frontend serves."""
+    if listener is None:
+        return ""
+    endpoint = local_endpoint(listener)
+    return f", and gRPC at {endpoint.url_host}:{endpoint.port}"
+
+
 def advertised_host(host: str, etcd: Endpoint) -> str:
     """For a worker that listens on every address: the one that faces etcd, which frontends can reach as well."""
     if host not in _ANY_ADDRESS:

@@ -11,14 +11,14 @@ import socket
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.cli import child
 from warmroute.cli.local_plan import cluster_only_fields, plain_environment, with_fixed_replicas, worker_devices
-from warmroute.cli.sockets import listen, local_endpoint
+from warmroute.cli.sockets import grpc_note, listen, local_endpoint
 from warmroute.cli.supervisor import Program, keep_running
 from warmroute.cli.terminal import say
 from warmroute.engines.catalog import prefetch_model, resolve_engine
@@ -44,29 +44,41 @@ def main(arguments: argparse.Namespace) -> None:
     engine = resolve_engine(spec.engine, spec.model)
     if not spec.replicas:
         raise SetupError(f"{arguments.file} has replicas: 0, so nothing would ever answer: set it to 1 or more")
+    grpc_port = spec.frontend.grpc_port if arguments.grpc_port is None else arguments.grpc_port
     with (
         listen(arguments.host, arguments.http_port, "--http-port") as listener,
+        nullcontext() if grpc_port is None else listen(arguments.host, grpc_port, "--grpc-port") as grpc_listener,
         tempfile.TemporaryDirectory(prefix="warmroute-") as folder,
     ):
-        programs = _programs(spec, engine, listener, folder, arguments.log_level)
+        programs = _programs(spec, engine, listener, grpc_listener, folder, arguments.log_level)
         if ignored := cluster_only_fields(spec):
             say(f"Ignoring what only a cluster has: {', '.join(ignored)}")
         # The hub client reads its token and its cache from the environment, and the workers' may name them.
         os.environ.update({k: v for k, v in plain_environment(spec.worker).items() if k.startswith("HF_")})
         prefetch_model(engine, spec.model, engine_arguments(spec))
         say(f"Starting a frontend and {spec.replicas} {engine} worker{'s' if spec.replicas > 1 else ''}")
+        grpc = grpc_note(grpc_listener)
+        if grpc_listener:
+            # gRPC cannot inherit a socket, so the frontend binds this port itself.
+            grpc_listener.close()
         try:
-            asyncio.run(_supervise(programs, spec, local_endpoint(listener)))
+            asyncio.run(_supervise(programs, spec, local_endpoint(listener), grpc))
         except* SetupError as errors:
             raise first_of(errors) from None
 
 
-def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log_level: str) -> list[Program]:
+def _programs(
+    spec: Spec, engine: str, listener: socket.socket, grpc_listener: socket.socket | None, folder: str, log_level: str
+) -> list[Program]:
     # WARMROUTE_HTTP_PORT and its kind were meant for `up`. The workers would fight over that port.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMROUTE_") or k == API_KEYS_VARIABLE}
     ours = {child.FOLDER_VARIABLE: folder, POOL_KEY_VARIABLE: secrets.token_hex(32), "WARMROUTE_LOG_LEVEL": log_level}
     frontend_environment = inherited | ours | plain_environment(spec.frontend)
-    programs = [Program("frontend", frontend_arguments(spec, _POOL), frontend_environment, listener)]
+    frontend = frontend_arguments(spec, _POOL)
+    if grpc_listener:
+        host, port = grpc_listener.getsockname()[:2]
+        frontend += [f"--host={host}", f"--grpc-port={port}"]
+    programs = [Program("frontend", frontend, frontend_environment, listener)]
     gpus = visible_gpus()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for number, devices in enumerate(worker_devices(spec, engine, gpus)):
@@ -80,7 +92,7 @@ def _programs(spec: Spec, engine: str, listener: socket.socket, folder: str, log
     return programs
 
 
-async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint) -> None:
+async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint, grpc: str) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
@@ -89,14 +101,14 @@ async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint
     ready = {program.name: asyncio.Event() for program in programs}
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(keep_running(program, ready[program.name])) for program in programs]
-        tasks.append(group.create_task(_report_progress(ready, spec, endpoint)))
+        tasks.append(group.create_task(_report_progress(ready, spec, endpoint, grpc)))
         await stop.wait()
         for task in tasks:
             task.cancel()
         say("Stopping")
 
 
-async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint: Endpoint) -> None:
+async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint: Endpoint, grpc: str) -> None:
     started = time.monotonic()
     for event in ready.values():
         while not event.is_set():
@@ -108,7 +120,7 @@ async def _report_progress(ready: dict[str, asyncio.Event], spec: Spec, endpoint
     # A worker is ready once it has registered, a moment before the frontend has connected to it.
     while await asyncio.to_thread(_connected_workers, endpoint) < spec.replicas:
         await asyncio.sleep(0.1)
-    say(f"Ready after {time.monotonic() - started:.0f} s at {endpoint}/v1. Ctrl-C stops it. Try:")
+    say(f"Ready after {time.monotonic() - started:.0f} s at {endpoint}/v1{grpc}. Ctrl-C stops it. Try:")
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": spec.client_model_name, "messages": messages, "max_tokens": 64})
     words = ["curl", f"{endpoint}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]

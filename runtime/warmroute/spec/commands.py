@@ -5,7 +5,6 @@ Values are joined to their flags with '=', so that one that starts with a dash s
 
 from warmroute.spec.models import Spec
 
-HTTP_PORT = 8080
 # Signs a pool's registrations and authenticates its connections. Never a flag, which any user could read.
 POOL_KEY_VARIABLE = "WARMROUTE_POOL_KEY"
 API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"

@@ -21,6 +21,7 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "LLMDeployment"
 PLURAL = "llmdeployments"
+HTTP_PORT = 8080
 
 # The name is also a Service's, and with "-frontend" it has to fit the 63 characters of a label.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,52}[a-z0-9])?$"
@@ -63,8 +64,17 @@ def _matching(pattern: str, remedy: str) -> Any:
     )
 
 
+def _check_grpc_port(port: int) -> int:
+    if not 1024 <= port <= 65535 or port == HTTP_PORT:
+        raise ValueError(_GRPC_PORT_REMEDY)
+    return port
+
+
 _MAX_NAME_CHARS = 1024
 _MIN_OVER_MAX = "minReplicas is over maxReplicas: lower the one or raise the other"
+# The frontend's pod has no privileges, which a lower port may need.
+_GRPC_PORT_RULE = f"self >= 1024 && self <= 65535 && self != {HTTP_PORT}"
+_GRPC_PORT_REMEDY = f"choose a port from 1024 to 65535, such as 8033, other than HTTP's {HTTP_PORT}"
 _UNCHECKED = {"x-kubernetes-preserve-unknown-fields": True}
 _Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema(_UNCHECKED)]
 _Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_CHARS)]
@@ -74,6 +84,14 @@ _ObjectName = Annotated[
 ]
 _Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_as_whole_number)]
 _Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_as_whole_number)]
+_GrpcPort = Annotated[
+    int,
+    BeforeValidator(_as_whole_number),
+    AfterValidator(_check_grpc_port),
+    WithJsonSchema(
+        {"type": "integer", "x-kubernetes-validations": [{"rule": _GRPC_PORT_RULE, "message": _GRPC_PORT_REMEDY}]}
+    ),
+]
 # Kubernetes' own types, which the API server checks when the operator applies the children.
 _Passthrough = Annotated[
     dict[str, Any], BeforeValidator(_without_nulls), WithJsonSchema({"type": "object", **_UNCHECKED})
@@ -129,6 +147,8 @@ class FrontendSpec(PodSettings):
     """How many frontend pods to run."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the Service."""
+    grpc_port: _GrpcPort | None = None
+    """Serves TGIS's gRPC API on this port of the pods and the Service, usually 8033. Off unless given."""
 
 
 class RouterSpec(_Model):
