@@ -145,6 +145,22 @@ async def test_a_call_that_sends_no_message_is_ended():
     assert empty == ("INVALID_ARGUMENT", "the call has no request message: send one")
 
 
+async def test_a_flood_of_unknown_fields_is_refused_without_listing_them(stack):
+    assert "has 200000 bytes in fields" in (await refusal(stack.tgis.call("Generate", b"\x38\x01" * 100_000)))[1]
+
+
+async def test_a_client_that_reads_nothing_holds_neither_the_engine_nor_a_drain(stack, monkeypatch):
+    monkeypatch.setattr("warmroute.frontend.tgis.call._STALLED_S", 0.2)
+    await stack.add_worker(engine := Puppet(b"a"))
+    # More than HTTP/2 lets a server send ahead.
+    unread = await stack.tgis.stream("x" * 12_000_000, truncate_input_tokens=1, response={"input_text": True})
+
+    await until(lambda: engine.requests and not engine.open_streams)
+    await stack.grpc.drain()
+
+    assert (await refusal(rest(unread)))[0] == "UNAVAILABLE"
+
+
 async def test_a_failed_stream_has_its_text_first_and_a_long_error_still_arrives(stack):
     await stack.add_worker(engine := Puppet(b"ab"))
     stream = await stack.tgis.stream("hi")

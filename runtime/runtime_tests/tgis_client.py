@@ -12,7 +12,8 @@ class TgisClient:
     """It blocks. In the server's own event loop, call it through `asyncio.to_thread`."""
 
     def __init__(self, address, timeout_s=30):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        self.channel = grpc.insecure_channel(address, options)
         self._timeout_s = timeout_s
         self._reflection = ProtoReflectionDescriptorDatabase(self.channel)
         self._pool = descriptor_pool.DescriptorPool(self._reflection)

@@ -1,5 +1,6 @@
 """The messages of generation.proto. They are built from its descriptors: generated code would pin protobuf."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from warmroute.protocol.errors import RequestError
 
 Message: TypeAlias = Any
+# To name an unknown field, protobuf makes an object of every one. Millions take seconds.
+_MAX_LISTED_BYTES = 64 << 10
 
 # Not the default pool, in which an engine file may have a TGIS client's copy of these names.
 POOL = descriptor_pool.DescriptorPool()
@@ -42,8 +45,16 @@ def parse_request(method: str, raw: bytes, max_batch: int) -> Message:
     for name in ("adapter_id", "prefix_id"):
         if getattr(request, name, ""):
             raise RequestError(f"{name} is not supported: leave it out, and serve the merged model", param=name)
+    if (unknown_bytes := _unknown_bytes(request)) > _MAX_LISTED_BYTES:
+        raise RequestError(f"the message has {unknown_bytes} bytes in fields that {kind.name} lacks: leave them out")
     _refuse_unknown(request)
     return request
+
+
+def _unknown_bytes(message: Message) -> int:
+    known = deepcopy(message)
+    known.DiscardUnknownFields()
+    return int(message.ByteSize() - known.ByteSize())
 
 
 def _refuse_unknown(message: Message) -> None:

@@ -64,6 +64,9 @@ class GenerationService:
                 await method(call, self._find_model(request.model_id), request, len(raw))
             except RequestError as error:
                 call.fail(error)
+                if error.fault is Fault.TOO_SLOW:
+                    # Its status may wait for ever behind what is unread, and gRPC has no way to reset one call.
+                    self.open_calls.discard(task)
             except grpc.aio.BaseError as error:
                 _log.debug("the client of call %s has gone: %s", call.id, error)
             except Exception:
