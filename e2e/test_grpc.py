@@ -1,6 +1,7 @@
 """The gRPC API of real processes."""
 
 import json
+import re
 import signal
 import socket
 
@@ -29,7 +30,7 @@ def test_run_drains_on_sigterm(processes):
 
         assert len("".join(each["text"] for each in stream).split()) == 200
         assert (server.popen.wait(30), server.stdout) == (0, "")
-    assert server.stderr.splitlines()[-1].startswith("Serving sim")
+    assert re.findall("Traceback|WARNING|ERROR", server.stderr) == []
 
 
 @pytest.mark.parametrize("is_draining", [False, True])
@@ -48,7 +49,7 @@ def test_run_stops_at_once_on_sigint(processes, is_draining):
         with pytest.raises(grpc.RpcError) as caught:
             list(stream)
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert server.stderr.splitlines()[-1].startswith("Serving sim")
+    assert re.findall("Traceback|WARNING|ERROR", server.stderr) == []
 
 
 def test_up_serves_the_port_of_its_file_and_again_after_the_frontend_dies(processes, tmp_path):
