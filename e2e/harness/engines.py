@@ -23,6 +23,15 @@ VLLM_ENV = {
     "TORCH_COMPILE_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
 }
+# What a worker sets for itself, and `vllm serve` does not.
+VLLM_LOCAL_ENV = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 # warmroute is not installed there, since the environment outlives a checkout.
 ENGINE_ENV = VLLM_ENV | {"PYTHONPATH": f"{ROOT / 'runtime'}:{ROOT / 'operator'}:{ROOT}"}
 

@@ -31,7 +31,7 @@ def sim(*args):
 
 
 class Puppet(Engine):
-    """Yields what the test feeds it: bytes as tokens, an exception to raise, or None to end."""
+    """Yields what the test feeds it: tokens or an EngineOutput, an exception to raise, or None to end."""
 
     def __init__(self, *feed, card=CARD, max_running=8, has_kv_events=False):
         self.card = card
@@ -52,7 +52,7 @@ class Puppet(Engine):
             while (item := await self._feed.get()) is not None:
                 if isinstance(item, BaseException):
                     raise item
-                yield EngineOutput(list(item))
+                yield item if isinstance(item, EngineOutput) else EngineOutput(list(item))
         finally:
             self.open_streams -= 1
 
@@ -86,7 +86,7 @@ class Stack:
         self._tasks = {}
 
     async def __aenter__(self):
-        app = base_app(lambda: True, self.metrics)
+        self.app = app = base_app(lambda: True, self.metrics)
         add_routes(app, self.fleet, self._api_keys, self._allowed_origins)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -157,6 +157,16 @@ class Stack:
 
     def stream(self, prompt="hello", **fields):
         return self.client.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **fields})
+
+
+def run_alone(scenario):
+    """In a stack and an event loop of its own, for each example of a property test."""
+
+    async def run():
+        async with Stack() as stack:
+            return await scenario(stack)
+
+    return asyncio.run(run())
 
 
 def text_of(response):

@@ -10,6 +10,8 @@ from runtime_tests.stack import sim
 from warmroute.cli.arguments import build_parser
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.completion_body import CompletionBody
+from warmroute.frontend.openai.tokenization import DetokenizeBody, TokenizeBody
+from warmroute.frontend.openai.unsupported import UNSUPPORTED
 from warmroute.spec.crd import custom_resource_definition
 from warmroute.spec.validation import parse_spec
 from warmroute.worker.metrics import WorkerMetrics
@@ -55,10 +57,11 @@ def test_it_names_every_flag():
     assert {name for name in first_column("Command line") if name.startswith("--")} == flags
 
 
-def test_it_names_every_request_parameter():
-    assert [
-        name for name in ChatBody.model_fields | CompletionBody.model_fields if f"`{name}`" not in section("HTTP")
-    ] == []
+def test_the_api_page_names_every_parameter_that_is_served_or_refused():
+    names = [name for body in (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody) for name in body.model_fields]
+    page = (ROOT / "docs/api.md").read_text()
+
+    assert [name for name in (*names, *UNSUPPORTED) if f"`{name}`" not in page] == []
 
 
 async def test_it_names_every_metric(stack):

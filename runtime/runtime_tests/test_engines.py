@@ -79,6 +79,28 @@ async def generate(request):
     assert len(seen["sampling_options"]) == 12
 
 
+async def test_an_engine_files_log_probs_are_served_and_what_it_cannot_give_is_refused(stack, pytok):
+    source = """
+async def generate(request):
+    yield {"token_ids": [104, 105], "log_probs": [-1, -0.5] if len(request["token_ids"]) > 1 else None}
+"""
+    await stack.add_worker(pytok(source))
+
+    scored = (await stack.complete("ab", logprobs=0)).json()["choices"][0]["logprobs"]
+    refusals = [
+        await stack.complete("a", logprobs=0),
+        await stack.complete("ab", logprobs=0, echo=True),
+        await stack.chat(logprobs=True, top_logprobs=1),
+        await stack.chat(bad_words=["no"]),
+        await stack.chat(guided_regex="a"),
+    ]
+
+    assert (scored["tokens"], scored["token_logprobs"]) == (["h", "i"], [-1, -0.5])
+    assert [(each.status_code, each.json()["error"]["param"]) for each in refusals] == [
+        (400, param) for param in ("logprobs", "echo", "top_logprobs", "bad_words", "guided_regex")
+    ]
+
+
 async def test_an_engine_files_events_and_block_size_reach_the_router(stack, pytok):
     source = """
 ENGINE_INFO = {"max_running": 3}

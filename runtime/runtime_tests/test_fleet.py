@@ -109,6 +109,29 @@ async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):
     assert (response.headers["x-warmroute-worker"], stack.metric("stream_moves_total")) == (doomed.id, 1)
 
 
+async def test_a_constrained_answer_that_loses_its_worker_starts_over_if_nothing_was_sent(stack):
+    doomed = await stack.add_worker(Puppet(b'{"a": 1'))
+    request = asyncio.create_task(stack.complete("p", response_format={"type": "json_object"}))
+    await until(lambda: stack.metric("time_to_first_token_seconds_count"))
+
+    await stack.kill(doomed)
+    await stack.add_worker(heir := Puppet(b'{"b": 2}', None))
+
+    assert (text_of(await request), (await request).json()["usage"]["completion_tokens"]) == ('{"b": 2}', 8)
+    assert heir.requests[0].token_ids == list(b"p")
+
+
+async def test_a_constrained_stream_that_loses_its_worker_ends_with_an_error_and_is_never_garbled(stack):
+    doomed = await stack.add_worker(Puppet(b'{"a": 1'))
+
+    async with stack.stream(response_format={"type": "json_object"}) as response:
+        await stack.add_worker(heir := Puppet(b'{"b": 2}', None))
+        await stack.kill(doomed)
+        *chunks, last = await rest_of(events(response))
+
+    assert (joined(chunks), last["error"]["code"], heir.requests) == ('{"a": 1', "unavailable", [])
+
+
 async def test_a_request_that_kills_engines_is_not_passed_round_the_fleet(stack):
     engines = [Puppet(EngineDiedError()) for _ in range(5)]
     for engine in engines:

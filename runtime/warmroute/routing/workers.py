@@ -110,7 +110,8 @@ class WorkerState:
         has_prefilled = self.load.queued_prefill_tokens < owed_tokens
         if has_prefilled or not owed_tokens:
             self.prefill_started_at = now
-        self.fill = len(self.index) * self.index.block_size / self.capacity_tokens
+        blocks = len(self.index) or len(self.guessed_index)
+        self.fill = blocks * self.index.block_size / self.capacity_tokens
         self._settled = (self.load.streams, self.load.queued_prefill_tokens, self.kv_usage)
         return has_prefilled or self.load.streams < streams or self.kv_usage < kv_usage
 

@@ -91,7 +91,8 @@ class VllmChats:
             raise
 
     async def _render(self, chat: Any) -> Any:
-        result = await self._renderer.render_chat(chat)
+        # With that cache an image goes to the engine only with the first request to be rendered, which may come last.
+        result = await self._renderer.render_chat(chat, skip_mm_cache=True)
         if not isinstance(result, tuple):
             raise RequestError(result.error.message, param=result.error.param or "messages")
         _, (rendered,) = result

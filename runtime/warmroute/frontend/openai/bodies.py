@@ -43,7 +43,8 @@ class Body(Lenient):
 
 def _explain(error: ValidationError) -> RequestError:
     # A union reports once for each of its members. The one that got furthest is the one that was meant.
-    problem = max(error.errors(include_url=False, include_input=False), key=lambda problem: len(problem["loc"]))
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
     if not problem["loc"]:
         return RequestError(f"the body must be a JSON object: {problem['msg']}")
     parts = [

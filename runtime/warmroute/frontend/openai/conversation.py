@@ -46,7 +46,7 @@ class PastCall(TypedDict):
 @_open
 class Message(TypedDict):
     role: str
-    content: NotRequired[str | List[ContentPart | str] | None]
+    content: NotRequired[str | List[ContentPart] | None]
     name: NotRequired[str | None]
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
@@ -102,7 +102,7 @@ class Conversation(Lenient):
 
     def render(self, encoder: PromptEncoder, *, shows_tools: bool = True) -> str:
         options = self.template_options()
-        asked = options.pop("chat_template_kwargs") | {k: v for k, v in options.items() if v not in _UNSET}
+        asked = (options.pop("chat_template_kwargs") or {}) | {k: v for k, v in options.items() if v not in _UNSET}
         if self.reasoning_effort:
             asked.setdefault("enable_thinking", self.reasoning_effort != "none")
         tools = {"tools": self.offered_tools} if self.offered_tools and shows_tools else {}
@@ -121,7 +121,7 @@ class Conversation(Lenient):
             "continue_final_message": self.continue_final_message,
             "documents": self.documents,
             "reasoning_effort": self.reasoning_effort,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": self.chat_template_kwargs or None,
         }
 
     @property

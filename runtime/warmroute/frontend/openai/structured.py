@@ -65,6 +65,6 @@ class Constrained(Lenient):
             found += self.structured_outputs.constraints()
         for kind in _GUIDED_KINDS:
             # Clients of the older fields send those that they do not use as empty.
-            if value := getattr(self, f"guided_{kind}"):
+            if (value := getattr(self, f"guided_{kind}")) not in (None, "", []):
                 found.append(constraint(kind, value, param=f"guided_{kind}"))
         return only_one(found)

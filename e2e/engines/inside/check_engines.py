@@ -1,4 +1,4 @@
-"""Tests that import vLLM and transformers. test_real_engines.py runs them with the Python that has those."""
+"""The engine contract on real engines, and vLLM's KV events."""
 
 import asyncio
 import os

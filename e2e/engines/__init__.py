@@ -1,0 +1,1 @@
+"""Real vLLM and transformers, on the CPU."""

@@ -1,0 +1,83 @@
+"""The frontend's token ids against those of vLLM's own renderer, which needs no engine."""
+
+import copy
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from pydantic_core import to_json
+from vllm.config import ModelConfig, VllmConfig
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMClientError
+from vllm.renderers import renderer_from_config
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from runtime_tests.chats import CHATS, TEMPLATES
+from warmroute.engines.cards import card_from_tokenizer
+from warmroute.frontend.openai.chat_body import ChatBody
+from warmroute.frontend.openai.completion_body import CompletionBody
+from warmroute.frontend.openai.unsupported import UNSUPPORTED
+from warmroute.frontend.prompts import PromptEncoder
+from warmroute.protocol.errors import RequestError
+
+# vLLM's source release, which the environment was built from, has templates for some thirty real models.
+REAL_TEMPLATES = sorted(Path(sys.prefix).parent.glob("vllm-*/examples/*.jinja"))
+
+
+@functools.cache
+def vllm_renderer():
+    config = ModelConfig(os.environ["MODEL_FOLDER"], dtype="float32")
+    return config, renderer_from_config(VllmConfig(model_config=config))
+
+
+@functools.cache
+def model_card():
+    return card_from_tokenizer(vllm_renderer()[1].tokenizer, source="m", generation={}, context_tokens=8192)
+
+
+async def vllms_ids(template, fields):
+    renderer = OnlineRenderer(
+        *vllm_renderer(), request_logger=None, chat_template=template, chat_template_content_format="auto"
+    )
+    try:
+        _, (prompt,) = await renderer.render_chat(ChatCompletionRequest(**copy.deepcopy(fields)))
+    except (VLLMClientError, ValueError):
+        return "refused"
+    return prompt["prompt_token_ids"]
+
+
+def our_ids(encoder, fields):
+    try:
+        return ChatBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids
+    except RequestError:
+        return "refused"
+
+
+@pytest.mark.parametrize("path", [*sorted(TEMPLATES.iterdir()), *REAL_TEMPLATES], ids=lambda path: path.stem)
+async def test_every_chat_gets_the_token_ids_that_vllm_gives_it(path):
+    template = path.read_text()
+    encoder = PromptEncoder(replace(model_card(), chat_template=template))
+    chats = {name: {"tool_choice": "none", **fields} for name, fields in CHATS.items()}
+
+    def readable(ids):
+        return ids if ids == "refused" else (encoder.decode(ids), ids)
+
+    ours = {name: readable(our_ids(encoder, fields)) for name, fields in chats.items()}
+
+    assert ours == {name: readable(await vllms_ids(template, fields)) for name, fields in chats.items()}
+    assert path.parent != TEMPLATES or list(ours.values()).count("refused") < len(chats) / 3
+
+
+def test_the_real_templates_were_found():
+    assert len(REAL_TEMPLATES) > 20
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(ChatCompletionRequest, ChatBody), (CompletionRequest, CompletionBody)])
+def test_each_parameter_of_vllm_is_served_or_refused_or_has_no_bearing_on_the_answer(theirs, ours):
+    no_bearing = {"user", "session_id", "stream_interval", "mm_payload", "return_mm_kwargs"}
+
+    assert set(theirs.model_fields) - set(ours.model_fields) - set(UNSUPPORTED) == no_bearing

@@ -1,0 +1,61 @@
+"""Real engines in a worker: their contract, their death, and their failures to start."""
+
+import json
+import signal
+
+import pytest
+
+from e2e.harness.api import client, total
+from e2e.harness.engines import ENGINE_ENV, VLLM_ARGS, VLLM_LOCAL_ENV
+from e2e.harness.host import ROOT, run, wait_until
+from e2e.harness.kubectl import llm_deployment
+from e2e.harness.processes import clean_environment, survivors
+
+pytestmark = pytest.mark.heavy
+
+
+def test_what_imports_vllm_or_transformers_holds_in_the_workers_environment(python, model_folder):
+    files = [*sorted((ROOT / "e2e/engines/inside").glob("check_*.py")), "runtime/runtime_tests/test_text.py"]
+    env = clean_environment(ENGINE_ENV | VLLM_LOCAL_ENV | {"MODEL_FOLDER": model_folder})
+
+    output = run(python, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files, cwd=ROOT, env=env)
+
+    assert "skipped" not in output
+
+
+def test_up_picks_vllm_survives_the_death_of_its_engine_and_leaves_no_process(
+    python, model_folder, processes, tmp_path
+):
+    resource = llm_deployment("chat", model=str(model_folder), servedModelName="m", engineArgs=VLLM_ARGS)
+    (tmp_path / "chat.json").write_text(json.dumps(resource))
+    up = processes.warmroute("up", tmp_path / "chat.json", "--http-port=0", python=python, env=ENGINE_ENV)
+    completions = client(up.url(600)).completions
+    request = {"model": "m", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 60}
+    expected = completions.create(**request).choices[0].text
+
+    chunks = completions.create(**request, stream=True)
+    (engine,) = (process for process in up.descendants() if "EngineCore" in process.name())
+    engine.kill()
+
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert total(up.url(), "warmroute_stream_moves_total") == 1
+    children = up.descendants()
+    assert up.end(signal.SIGINT) == 0
+    wait_until(lambda: not survivors(children), "the processes to go", 2)
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments", "words"),
+    [
+        ("vllm", ["--", "--max-model-lem=5"], "unrecognized arguments: --max-model-lem"),
+        ("vllm", ["--model=/absent/model"], "the model folder /absent/model does not exist"),
+        ("transformers", ["--", "--max-model-len=1m"], "reads at most 8192 tokens"),
+    ],
+)
+def test_an_engine_that_cannot_start_ends_with_the_cause(python, model_folder, processes, engine, arguments, words):
+    command = ["run", f"out={engine}", "--http-port=0", f"--model={model_folder}", *arguments]
+    process = processes.warmroute(*command, python=python, env=ENGINE_ENV)
+
+    assert process.popen.wait(300) == 1
+    assert words in process.stderr.splitlines()[-1]
+    assert "Traceback" not in process.stderr

@@ -1,0 +1,132 @@
+"""Past a limit comes a refusal, and other clients are served meanwhile."""
+
+import asyncio
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+
+from runtime_tests.chats import HELLO, tool
+from runtime_tests.stack import Puppet, Stack, events, sim, text_of, until
+from warmroute.cli import connections
+from warmroute.frontend import fleet
+from warmroute.text.tokenizer import Tokenizer
+
+HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n"
+
+
+async def talk(stack, *pieces):
+    """All that the server says until it closes the connection."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(stack.url).port)
+    heard = asyncio.create_task(reader.read())
+    for piece in pieces:
+        if not heard.done():
+            writer.write(piece)
+            await asyncio.wait([heard], timeout=0.01)
+    try:
+        return await heard
+    finally:
+        writer.close()
+
+
+@pytest.mark.parametrize("route", ["complete", "chat"])
+async def test_a_10_mb_prompt_is_refused_with_both_numbers_without_being_tokenized(stack, monkeypatch, route):
+    await stack.add_worker(sim("--max-model-len=8192"))
+    monkeypatch.delattr(Tokenizer, "encode")
+
+    error = (await getattr(stack, route)("word " * 2_000_000)).json()["error"]
+
+    assert error["code"] == "invalid_request"
+    assert all(number in error["message"] for number in ("100000", "8192"))
+
+
+@pytest.mark.parametrize("slow", ["a long prompt", "a tokenizer that loads"])
+async def test_health_checks_and_streams_flow_while_a_thread_is_busy(stack, monkeypatch, slow):
+    await stack.add_worker(engine := Puppet(b"one"))
+    is_busy, may_end = threading.Event(), threading.Event()
+
+    def held(function):
+        def hold(*args, **options):
+            is_busy.set()
+            assert may_end.wait(20)
+            return function(*args, **options)
+
+        return hold
+
+    async with stack.stream() as response:
+        stream = events(response)
+        await anext(stream)
+        if slow == "a long prompt":
+            monkeypatch.setattr(Tokenizer, "encode", held(Tokenizer.encode))
+            work = asyncio.create_task(stack.complete("x" * 20_000))
+        else:
+            monkeypatch.setattr(fleet, "PromptEncoder", held(fleet.PromptEncoder))
+            work = asyncio.create_task(stack.add_worker(sim(), name="other"))
+        await until(is_busy.is_set)
+
+        engine.feed(b"two")
+
+        assert (await anext(stream))["choices"][0]["text"] == "two"
+        assert (await stack.client.get("/health")).status_code == 200
+        may_end.set()
+        await work
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"unknown": [0] * 2_100_000}, 413, "JSON values"),
+        ({"messages": [HELLO] * 16_385}, 400, "at most 16384"),
+        ({"stop": ["a"] * 65}, 400, "at most 64"),
+        ({"stop": "a" * 1025}, 400, "at most 1024"),
+        ({"n": 257}, 400, "can have 256"),
+        ({"tools": [tool("a", description="x" * 2_200_000)], "tool_choice": "none"}, 400, "can have 2097152"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 1000}, 400, "ask for fewer"),
+    ],
+)
+async def test_a_request_past_a_limit_is_told_the_limit(stack, fields, status, words):
+    await stack.add_worker(sim())
+
+    response = await stack.chat(**fields)
+
+    assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), response.text
+
+
+async def test_json_can_nest_100_deep_and_not_300(stack):
+    await stack.add_worker(sim())
+
+    def nested(depth):
+        return stack.client.post("/v1/completions", content=b'{"prompt":"a","x":%b}' % (b"[" * depth + b"]" * depth))
+
+    assert text_of(await nested(100))
+    assert "recursion limit" in (await nested(300)).json()["error"]["message"]
+
+
+async def test_a_body_that_is_announced_as_too_large_is_refused_before_it_is_sent(stack):
+    assert b" 413 " in await talk(stack, HEAD + b"connection: close\r\ncontent-length: 99999999\r\n\r\n")
+
+
+async def test_a_body_that_does_not_arrive_gets_408():
+    async with Stack(body_wait_s=0.05) as stack:
+        assert b" 408 " in await talk(stack, HEAD + b"content-length: 10\r\n\r\n{")
+
+
+async def test_headers_without_end_are_refused(stack):
+    assert b"headers are over" in await talk(stack, HEAD, b"a: ", *[b"x" * 30_000] * 10)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "answers"), [([], 0), ([HEAD, *[b"a: b\r\n"] * 2000], 0), ([b"GET /health HTTP/1.1\r\n\r\n", HEAD], 1)]
+)
+async def test_a_connection_that_brings_no_whole_request_is_closed(stack, monkeypatch, pieces, answers):
+    monkeypatch.setattr(connections, "IDLE_S", 0.1)
+
+    async with asyncio.timeout(10):
+        assert (await talk(stack, *pieces)).count(b"HTTP/1.1 200") == answers
+
+
+async def test_a_request_that_takes_long_is_not_idle(stack, monkeypatch):
+    monkeypatch.setattr(connections, "IDLE_S", 0.1)
+    await stack.add_worker(sim("--step-ms=20"))
+
+    assert (await stack.complete(max_tokens=12)).json()["usage"]["completion_tokens"] == 12
