@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import random
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "warm
 CHART = ROOT / "charts/warmroute"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
+_PORTS = iter(random.sample(range(20_000, 30_000), 10_000))
 
 
 def require(is_met, reason, *, hardware=False):
@@ -53,8 +56,11 @@ def cached(name, inputs, build):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, one of which could be taken while a server is still starting."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, what, timeout_s=30):
