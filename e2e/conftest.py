@@ -1,7 +1,8 @@
 import pytest
 
 from e2e.harness.engines import download_model, ensure_engine_environment
-from e2e.harness.processes import Etcd, Processes
+from e2e.harness.etcd import Etcd
+from e2e.harness.processes import Processes
 from e2e.harness.tools import fetch_tools
 
 
@@ -9,6 +10,8 @@ def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="add built images, real pods and real vLLM")
     parser.addoption("--kubeconfig", help="run the pod tests on this cluster")
     parser.addoption("--registry", help="where that cluster finds the images")
+    parser.addoption("--chaos-rounds", type=int, default=1, help="each round has every fault once, in about a minute")
+    parser.addoption("--chaos-seed", type=int, default=1, help="decides the requests and the order of the faults")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -17,7 +20,8 @@ def pytest_collection_modifyitems(config, items):
             continue
         is_heavy = item.get_closest_marker("heavy")
         # Fixtures are not timed: the first to need a tool downloads or compiles it.
-        item.add_marker(pytest.mark.timeout(900 if is_heavy else 120, func_only=True))
+        limit_s = 300 * config.getoption("--chaos-rounds") if "chaos" in item.path.parts else 120
+        item.add_marker(pytest.mark.timeout(900 if is_heavy else limit_s, func_only=True))
         if is_heavy and not config.getoption("--heavy"):
             item.add_marker(pytest.mark.skip(reason="in the heavy tier: pass --heavy"))
 

@@ -1,14 +1,23 @@
 """Discovery against a real etcd."""
 
+import asyncio
 import json
+import signal
+import socket
+import time
+from itertools import pairwise
 
+import httpx
 import pytest
 
-from e2e.harness.api import total
+from e2e.harness import valve
+from e2e.harness.api import stream_chat, total, user
+from e2e.harness.etcd import EtcdCluster
 from e2e.harness.host import free_port, wait_until
 from e2e.harness.tools import make_certificate
 from runtime_tests.store_contract import StoreContract, next_workers, registered, watching
 from warmroute.discovery.etcd import EtcdStore
+from warmroute.discovery.store import LEASE_TTL_S
 from warmroute.protocol.endpoints import Endpoint
 
 
@@ -29,6 +38,91 @@ class TestEtcd(StoreContract):
 
             assert await next_workers(listings) == set()
             assert await next_workers(listings) == {"worker"}
+
+
+async def workers_become(listings, expected):
+    while await next_workers(listings) != expected:
+        pass
+
+
+def local(*ports, host="127.0.0.1"):
+    return EtcdStore([Endpoint(host, port) for port in ports], lease_ttl_s=2)
+
+
+async def test_workers_that_come_and_go_while_a_watch_is_cut_are_seen_after_a_compaction(cluster):
+    direct = local(*cluster.ports)
+    with valve.Valve(cluster.ports[0]) as way:
+        async with watching(local(cluster.ports[0], host=valve.HOST)) as listings:
+            async with registered(direct, "leaves"):
+                assert await next_workers(listings) == {"leaves"}
+                way.is_open = False
+            async with registered(direct, "comes"):
+                converging = asyncio.create_task(workers_become(listings, {"comes"}))
+                await asyncio.to_thread(cluster.compact)
+                # Past the time after which the watch gives its connection up.
+                await asyncio.wait([converging], timeout=7)
+                assert not converging.done()
+
+                way.is_open = True
+
+                await converging
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_lost_member_is_left_for_another(cluster, how):
+    store = local(*cluster.ports)
+    async with registered(store, "early"), watching(store) as listings:
+        assert await next_workers(listings) == {"early"}
+
+        cluster.members[0].popen.send_signal(how)
+
+        async with registered(store, "late"):
+            await workers_become(listings, {"early", "late"})
+
+
+def test_serving_outlasts_three_leases_without_etcd_and_reconnects_are_spread(etcd, processes):
+    etcd.start()
+    frontend = processes.warmroute("run", "in=http", "out=dyn://a", "--http-port=0", f"--etcd={etcd.url}")
+    worker = processes.warmroute("run", "in=dyn://a", "out=sim", f"--etcd={etcd.url}")
+    url = frontend.url()
+    wait_until(lambda: total(url, "warmroute_workers"), "the worker")
+    keys, attempts = etcd.keys(), []
+
+    etcd.kill()
+    with socket.create_server(("127.0.0.1", etcd.port)) as stand_in:
+        while not attempts or attempts[-1] - attempts[0] < 3 * LEASE_TTL_S:
+            stand_in.accept()[0].close()
+            attempts.append(time.monotonic())
+            assert stream_chat(url, "sim", [user("hello")], max_tokens=2)[0]
+    etcd.start()
+
+    wait_until(lambda: etcd.keys() == keys, "the same worker's keys")
+    # Two clients with fixed delays would repeat two intervals once their back-off had reached its limit.
+    assert len({round(later - earlier, 1) for earlier, later in pairwise(attempts[-10:])}) > 3
+    assert (frontend.stderr.count("WARNING"), worker.stderr.count("WARNING")) == (1, 1)
+
+
+def test_a_frontend_keeps_a_worker_that_has_lost_its_keys_and_ignores_a_record_that_is_junk(etcd, processes):
+    etcd.start()
+    frontend = processes.warmroute("run", "in=http", "out=dyn://a", "--http-port=0", f"--etcd={etcd.url}")
+    processes.warmroute("run", "in=dyn://a", "out=sim", f"--etcd={etcd.url}")
+    url = frontend.url()
+    wait_until(lambda: total(url, "warmroute_workers"), "the worker")
+    keys = etcd.keys()
+
+    etcd.ctl("lease", "revoke", etcd.ctl("lease", "list").split()[-1])
+    etcd.ctl("put", junk := keys[0] + "-junk", "[" * 100_000)
+    frontend.wait_for("ignoring the record")
+    assert stream_chat(url, "sim", [user("hello")], max_tokens=2)[0]
+
+    wait_until(lambda: set(etcd.keys()) == {*keys, junk}, "the keys to return")
+    assert frontend.stderr.count("joined") == 1
+    assert 'warmroute_incidents_total{kind="bad_record"} 1.0' in httpx.get(f"{url}/metrics").text
+
+
+@pytest.fixture
+def cluster(tools, processes, tmp_path):
+    return EtcdCluster(tools, processes, tmp_path).start()
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """`warmroute run`, alone and as a pool around a real etcd."""
 
 import signal
+from contextlib import suppress
 
 import httpx
+import openai
 import pytest
 
 from e2e.harness.api import client, samples, stream_chat, total, user
 from e2e.harness.host import wait_until
+from warmroute.engines.sim.model import built_in_card
 
 
 @pytest.fixture
@@ -63,33 +66,52 @@ def test_a_worker_deregisters_on_sigterm_and_finishes_its_stream(start, etcd):
     assert (worker.popen.wait(30), total(url, "warmroute_stream_moves_total")) == (0, 0)
 
 
-def test_serving_goes_on_without_etcd_and_the_keys_return_to_an_empty_one(start, etcd):
+def test_a_frozen_workers_stream_moves_long_before_its_lease_ends(start, etcd):
     etcd.start()
-    frontend, worker = start("in=http", "out=dyn://chat", "--http-port=0"), start("in=dyn://chat", "out=sim")
-    url = frontend.url()
-    wait_until(lambda: total(url, "warmroute_workers"), "the worker")
-    keys = etcd.keys()
-
-    etcd.kill()
-    frontend.wait_for("cannot reach etcd")
-    worker.wait_for("cannot reach etcd")
-    assert stream_chat(url, "sim", [user("hello")], max_tokens=2)[0]
-
-    etcd.start()
-    start("in=dyn://chat", "out=sim")
-    wait_until(lambda: set(keys) < set(etcd.keys()) and total(url, "warmroute_workers") == 2, "both workers")
-
-
-def test_a_frozen_worker_loses_its_lease_and_its_stream_moves(start, etcd):
-    etcd.start()
-    url = start("in=http", "out=dyn://chat", "--http-port=0", "--name=sim").url()
+    frontend = start("in=http", "out=dyn://chat", "--http-port=0", "--name=sim")
     frozen = start("in=dyn://chat", "out=sim")
-    request = {"model": "sim", "prompt": "hello", "max_tokens": 200}
-    chunks = client(url).completions.create(**request, stream=True)
+    completions, request = client(frontend.url()).completions, {"model": "sim", "prompt": "hello", "max_tokens": 200}
+    chunks = completions.create(**request, stream=True)
 
     frozen.popen.send_signal(signal.SIGSTOP)
     start("in=dyn://chat", "out=sim")
 
-    text = "".join(chunk.choices[0].text for chunk in chunks)
-    assert text == client(url).completions.create(**request).choices[0].text
-    assert (len(etcd.keys()), total(url, "warmroute_stream_moves_total")) == (2, 1)
+    frontend.wait_for("has been silent for 4 s: moving its 1 streams")
+    assert frozen.wait_for(r"as worker (\S+)")[1] in " ".join(etcd.keys())
+    assert "".join(chunk.choices[0].text for chunk in chunks) == completions.create(**request).choices[0].text
+
+
+def test_a_frontend_turns_unready_and_ends_a_stream_that_outlasts_its_drain_with_an_error(processes):
+    server = processes.warmroute("run", "out=sim", "--http-port=0", "--drain-timeout=3")
+    chunks = client(server.url()).completions.create(model="sim", prompt="hello", max_tokens=100_000, stream=True)
+
+    server.popen.send_signal(signal.SIGTERM)
+
+    wait_until(lambda: httpx.get(f"{server.url()}/ready").status_code == 503, "it to turn unready")
+    with pytest.raises(openai.APIError, match="the server is stopping"):
+        list(chunks)
+    assert server.popen.wait(30) == 0
+
+
+STUCK_ENGINES = {
+    "blocks the event loop": "time.sleep(1000)",
+    "will not be cancelled": "while True:\n        with suppress(BaseException): await asyncio.sleep(1000)",
+    "waits for a thread": "await asyncio.to_thread(time.sleep, 1000)",
+}
+
+
+@pytest.mark.parametrize("line", STUCK_ENGINES.values(), ids=STUCK_ENGINES)
+def test_a_stuck_engine_ends_its_process_however_it_is_stuck(processes, tmp_path, line):
+    (tmp_path / "tokenizer.json").write_text(built_in_card(100).tokenizer_json)
+    source = (
+        f"import asyncio, time\nfrom contextlib import suppress\nasync def generate(request):\n    {line}\n    yield"
+    )
+    (tmp_path / "engine.py").write_text(source)
+    flags = (f"--model={tmp_path}", "--http-port=0", "--stuck-timeout=1")
+    server = processes.warmroute("run", f"out=pytok:{tmp_path / 'engine.py'}", *flags)
+
+    with suppress(httpx.RemoteProtocolError):
+        assert httpx.post(f"{server.url()}/v1/completions", json={"prompt": "?"}, timeout=30).status_code == 503
+
+    assert server.popen.wait(30) == 1
+    assert "ERROR the engine has" in server.stderr

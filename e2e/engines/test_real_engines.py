@@ -34,10 +34,11 @@ def test_up_picks_vllm_survives_the_death_of_its_engine_and_leaves_no_process(
     expected = completions.create(**request).choices[0].text
 
     chunks = completions.create(**request, stream=True)
+    first_half = [next(chunks) for _ in range(30)]
     (engine,) = (process for process in up.descendants() if "EngineCore" in process.name())
     engine.kill()
 
-    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert "".join(chunk.choices[0].text for chunk in [*first_half, *chunks]) == expected
     assert total(up.url(), "warmroute_stream_moves_total") == 1
     children = up.descendants()
     assert up.end(signal.SIGINT) == 0

@@ -9,14 +9,14 @@ def client(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=180)
 
 
-def samples(url, name):
+def samples(url, name, timeout=5):
     """The metric's values by worker, or under None if it has no such label."""
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=timeout).text)
     return {s.labels.get("worker"): s.value for family in families for s in family.samples if s.name == name}
 
 
-def total(url, name):
-    return sum(samples(url, name).values())
+def total(url, name, timeout=5):
+    return sum(samples(url, name, timeout).values())
 
 
 def user(text):

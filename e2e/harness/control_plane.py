@@ -3,9 +3,9 @@
 import secrets
 from functools import partial
 
+from e2e.harness.etcd import Etcd
 from e2e.harness.host import free_port, wait_until
 from e2e.harness.kubectl import Kubernetes, write_kubeconfig
-from e2e.harness.processes import Etcd
 from e2e.harness.tools import make_certificate
 
 

@@ -1,5 +1,6 @@
 """Processes that a test starts, with their output in files, ended by id when the test is over."""
 
+import itertools
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from e2e.harness.host import free_port, run, wait_until
+from e2e.harness.host import wait_until
 
 
 def clean_environment(extra=None):
@@ -79,6 +80,7 @@ class Processes:
     def __init__(self, folder):
         self._folder = folder
         self._started = []
+        self._numbers = itertools.count()
 
     def __enter__(self):
         return self
@@ -90,8 +92,9 @@ class Processes:
     def start(self, *command, env=None, **options):
         # What a killed process leaves in its temporary folder goes away with the test's.
         env = {"TMPDIR": self._folder} | (env or {})
-        self._started.append(Process(command, self._folder / f"process-{len(self._started)}", env, **options))
-        return self._started[-1]
+        process = Process(command, self._folder / f"process-{next(self._numbers)}", env, **options)
+        self._started.append(process)
+        return process
 
     def warmroute(self, *arguments, python=sys.executable, **options):
         return self.start(python, "-P", "-m", "warmroute", *arguments, **options)
@@ -103,35 +106,3 @@ def survivors(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if is_alive(process)]
-
-
-class Etcd:
-    def __init__(self, tools, processes, folder):
-        self._bin, self._processes, self._folder = tools / "bin", processes, folder
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._process = None
-
-    def start(self, *flags):
-        """Always empty, as the chart's etcd is after a restart."""
-        self._process = self._processes.start(
-            self._bin / "etcd",
-            f"--data-dir={self._folder / f'etcd-{free_port()}'}",
-            f"--listen-client-urls={self.url}",
-            f"--advertise-client-urls={self.url}",
-            f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
-            *flags,
-        )
-        self._process.wait_for("ready to serve client requests")
-        return self
-
-    def kill(self):
-        self._process.kill()
-
-    def ctl(self, *arguments):
-        return run(self._bin / "etcdctl", f"--endpoints={self.url}", *arguments)
-
-    def keys(self):
-        return self.ctl("get", "--prefix", "--keys-only", "/warmroute/").split()

@@ -45,6 +45,20 @@ def test_a_new_image_rolls_out_with_no_spare_gpu_and_fails_no_request(own_cluste
         cluster.kubectl("wait", "-n", namespace, "--for=condition=Progressing=False", "llmd/sim", "--timeout=2m")
 
 
+def test_losing_a_worker_pod_and_rolling_both_deployments_fails_no_request(cluster, namespace, serve):
+    url = serve("sim", **SIM, replicas=2)
+
+    with steady_load(url, clients=4):
+        for haste in ([], ["--force", "--grace-period=0"]):
+            old, (pod, *_) = workers_of(url), cluster.names("-n", namespace, "pods", "-l", WORKERS)
+            cluster.kubectl("delete", "-n", namespace, pod, *haste)
+            wait_until(lambda: workers_of(url) - old, "its replacement", 120)  # noqa: B023
+        cluster.kubectl("rollout", "restart", "-n", namespace, "deployment/sim-frontend", "deployment/sim-worker")
+        for name in ("frontend", "worker"):
+            cluster.kubectl("rollout", "status", "-n", namespace, f"deployment/sim-{name}")
+        wait_until(lambda: len(cluster.names("-n", namespace, "pods")) == 3, "the old pods to go", 120)
+
+
 def test_a_request_that_waits_for_a_worker_outlives_a_rollout_of_its_frontend(cluster, namespace, serve):
     url = serve("sim", **SIM, replicas=0)
 

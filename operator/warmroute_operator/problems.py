@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from warmroute.protocol.log_lines import ERROR_PREFIX, message_of
 from warmroute_operator.manifests.metadata import Manifest
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -89,10 +90,10 @@ def _container_problem(pod_name: str, container: Manifest) -> Problem | None:
         return None
     if ended.get("reason") == "OOMKilled":
         return Problem("OutOfMemory", f"{pod_name} ran out of memory: raise its memory limit under resources")
-    lines = ended.get("message", "").strip().splitlines() or ["it left no message"]
+    lines = [message_of(line) for line in ended.get("message", "").strip().splitlines()] or ["it left no message"]
     # A library may still log on its way out, after the process has named the cause.
-    cause = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
-    cause = cause.removeprefix("error: ")
+    cause = next((line for line in reversed(lines) if line.startswith(ERROR_PREFIX)), lines[-1])
+    cause = cause.removeprefix(ERROR_PREFIX)
     # vLLM's engine is another process, so the worker's own last line only says that it died.
     if shortage := next((found[0] for line in lines if (found := _GPU_MEMORY.search(line))), None):
         return Problem("OutOfMemory", f"{pod_name} needs more or larger GPUs, or a lower --max-model-len: {shortage}")

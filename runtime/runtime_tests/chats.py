@@ -50,6 +50,7 @@ CHATS = {
     "its older name": {"messages": [HELLO, say("assistant", "Hi", reasoning_content="A greeting."), HELLO]},
     "tools": {"messages": [ASK_WEATHER], "tools": TOOLS},
     "a tool without parameters": {"messages": [HELLO], "tools": [{"type": "function", "function": {"name": "now"}}]},
+    "a deferred tool": {"messages": [HELLO], "tools": [TOOLS[0] | {"defer_loading": True}]},
     "a tool turn with null content": {"messages": tool_turn(call('{"city":"Zürich"}')), "tools": TOOLS},
     "two calls and some text": {"messages": tool_turn(call("{}"), call("", "123456789"), content="Let me see.")},
     "a result in parts": {"messages": tool_turn(call('{"city": "Oslo"}'), result=parts("Rain", "Wind"))},

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from collections import Counter
 
 import httpx
 from prometheus_client import CollectorRegistry
@@ -16,8 +17,9 @@ from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
 from warmroute.frontend.openai.routes import add_routes
-from warmroute.frontend.timings import Timings
+from warmroute.frontend.tally import Tallies
 from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.incidents import INCIDENTS
 from warmroute.protocol.registration import ModelRecord
 from warmroute.worker.worker import Worker, new_worker_id
 
@@ -73,15 +75,21 @@ async def events(response):
             yield data if data == "[DONE]" else json.loads(data)
 
 
+def _incidents():
+    samples = INCIDENTS.collect()[0].samples
+    return Counter({sample.labels["kind"]: int(sample.value) for sample in samples if sample.name.endswith("_total")})
+
+
 class Stack:
     def __init__(self, policy="kv", api_keys=None, allowed_origins=(), **limits):
         self._allowed_origins = allowed_origins
         self._api_keys = ApiKeys(api_keys)
         self.metrics = CollectorRegistry()
-        self.fleet = Fleet(KEY, policy, Limits(**limits), Timings(self.metrics))
+        self.fleet = Fleet(KEY, policy, Limits(**limits), Tallies(self.metrics))
         self.model = self.fleet.add_model("m")
         self.metrics.register(FleetMetrics(self.fleet))
         self.records = {}
+        self._earlier_incidents = _incidents()
         self._listings = asyncio.Queue()
         self._tasks = {}
 
@@ -123,8 +131,8 @@ class Stack:
         self.records = dict(records)
         self._listings.put_nowait(list(self.records.values()))
 
-    def start_worker(self, engine, *, name="m", key=KEY, port=0):
-        worker = Worker(engine, new_worker_id("w"), key)
+    def start_worker(self, engine, *, name="m", key=KEY, port=0, **options):
+        worker = Worker(engine, new_worker_id("w"), key, **options)
         listener = socket.create_server(("127.0.0.1", port))
         self._tasks[worker.id] = asyncio.create_task(worker.run(listener))
         self.list(
@@ -148,6 +156,13 @@ class Stack:
     def metric(self, name, **labels):
         return self.metrics.get_sample_value(f"warmroute_{name}", {"model": "m", **labels})
 
+    def has_ended(self, worker):
+        return self._tasks[worker.id].done()
+
+    def incidents(self):
+        """Those since the stack was made. Every stack and worker in the process adds to them."""
+        return _incidents() - self._earlier_incidents
+
     async def complete(self, prompt="hello", **fields):
         return await self.client.post("/v1/completions", json={"model": "m", "prompt": prompt, **fields})
 
@@ -167,6 +182,14 @@ def run_alone(scenario):
             return await scenario(stack)
 
     return asyncio.run(run())
+
+
+async def rest_of(stream):
+    return [event async for event in stream]
+
+
+def joined(chunks):
+    return "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk != "[DONE]")
 
 
 def text_of(response):

@@ -61,12 +61,16 @@ async def test_the_engine_gets_the_rendered_prompt_and_the_parameters(stack):
     await stack.add_worker(engine)
 
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    await stack.chat(parts, temperature=0.5, top_p=None, seed=7, n=2, logit_bias={"65": -3}, user="someone")
+    await stack.chat(parts, temperature=0.5, top_p=None, seed=7, n=2, logit_bias={"65": -3, "66": 1000}, user="someone")
 
     first, second = engine.requests
     prompt = Tokenizer(CARD.tokenizer_json).decode(first.token_ids)
     assert prompt == "<|im_start|>user\none\ntwo<|im_end|>\n<|im_start|>assistant\n"
-    assert (first.sampling.temperature, first.sampling.top_p, first.sampling.logit_bias) == (0.5, None, {65: -3})
+    assert (first.sampling.temperature, first.sampling.top_p, first.sampling.logit_bias) == (
+        0.5,
+        None,
+        {65: -3, 66: 100},
+    )
     assert (first.sampling.seed, second.sampling.seed) == (7, 8)
     assert first.stopping.max_tokens == CARD.context_tokens - len(first.token_ids)
 
@@ -77,10 +81,11 @@ async def test_a_legacy_completion_defaults_to_16_tokens_and_takes_token_ids(sta
     by_ids = await stack.complete(list(b"hello"))
 
     assert by_ids.json()["usage"]["completion_tokens"] == 16
+    assert (await stack.complete(max_completion_tokens=3)).json()["usage"]["completion_tokens"] == 3
     assert text_of(by_ids) == text_of(await stack.complete("hello"))
 
 
-async def test_a_chat_has_one_bos_when_template_and_tokenizer_both_add_it(stack):
+async def test_a_prompt_has_one_bos_when_template_and_tokenizer_both_add_it_and_when_it_is_cut(stack):
     tokenizer, bos = json.loads(CARD.tokenizer_json), EOS - 1
     single = [{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     tokenizer["post_processor"] = {
@@ -89,13 +94,14 @@ async def test_a_chat_has_one_bos_when_template_and_tokenizer_both_add_it(stack)
         "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
         "special_tokens": {"<|im_start|>": {"id": "<|im_start|>", "ids": [bos], "tokens": ["<|im_start|>"]}},
     }
-    engine = Puppet(None, None, card=replace(CARD, tokenizer_json=json.dumps(tokenizer)))
+    engine = Puppet(None, None, None, card=replace(CARD, tokenizer_json=json.dumps(tokenizer)))
     await stack.add_worker(engine)
 
     await stack.chat()
     await stack.complete("u")
+    await stack.complete("you", truncate_prompt_tokens=2)
 
-    assert [request.token_ids[:2] for request in engine.requests] == [[bos, ord("u")]] * 2
+    assert [request.token_ids[:2] for request in engine.requests] == [[bos, ord("u")]] * 3
 
 
 async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
@@ -131,6 +137,11 @@ async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
         ({"prompt": "x" * 100_000}, 400, "prompt", "100000 characters"),
         ({"best_of": 2}, 400, "best_of", "not supported"),
         ({"use_beam_search": True}, 400, "use_beam_search", "no beam search"),
+        ({"web_search_options": {}}, 400, "web_search_options", "not supported"),
+        ({"structural_tag": "{}"}, 400, "structural_tag", "structured_outputs"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "/v1/chat/completions"),
+        ({"response_format": {"json_schema": {"schema": {}}}}, 400, "response_format", "type: Field required"),
+        ({"prompt": ["a", "b", 3]}, 400, "prompt", "prompt[2]"),
         ({"suffix": "."}, 400, "suffix", "not supported"),
         ({"logprobs": -1}, 400, "logprobs", "greater than or equal to 0"),
         ({"prompt_logprobs": 1}, 400, "prompt_logprobs", "turn stream off"),

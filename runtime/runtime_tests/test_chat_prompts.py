@@ -1,5 +1,6 @@
 """What a chat becomes before an engine sees it. The heavy tier holds the same chats against vLLM's own rendering."""
 
+import itertools
 import json
 
 import pytest
@@ -7,10 +8,11 @@ from msgspec.structs import replace
 
 from runtime_tests.answers import read_answer
 from runtime_tests.chats import ASK_WEATHER, CHATS, HELLO, TEMPLATES, TOOLS, call, parts, say, tool_turn
-from runtime_tests.stack import CARD, Puppet, sim, worker_of
+from runtime_tests.stack import CARD, Puppet, sim, text_of, worker_of
 from warmroute.engines.catalog import load_engine
 from warmroute.engines.engine import EngineSettings
 from warmroute.protocol.errors import SetupError
+from warmroute.routing.guessing import guessed_ids
 from warmroute.text.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(CARD.tokenizer_json)
@@ -95,9 +97,11 @@ async def test_a_model_can_have_another_template_for_tools(stack):
 async def test_a_prompt_is_cut_only_when_asked(stack, side, kept):
     await stack.add_worker(engine := Puppet(None))
 
-    await stack.complete("ab" + "." * 1_000_000 + "yz", truncate_prompt_tokens=2, truncation_side=side)
+    response = await stack.complete(
+        "ab" + "." * 10**6 + "yz", truncate_prompt_tokens=2, truncation_side=side, echo=True
+    )
 
-    assert bytes(engine.requests[0].token_ids) == kept
+    assert bytes(engine.requests[0].token_ids) == text_of(response).encode() == kept
 
 
 async def test_an_answer_that_would_not_fit_beside_its_prompt_ends_early(stack):
@@ -155,6 +159,8 @@ def test_a_wrong_chat_flag_is_refused_at_the_start(args, words):
         ({"messages": []}, "messages", "empty"),
         ({"messages": [{"content": "Hi"}]}, "messages", "messages[0].role"),
         ({"messages": [say("user", [{"type": "text", "text": 1}])]}, "messages", "messages[0].content[0].text"),
+        ({"messages": [say("user", [{"text": "Hi"}])]}, "messages", "has no type"),
+        ({"reasoning_effort": "extreme"}, "reasoning_effort", "'high'"),
         ({"top_logprobs": 1}, "top_logprobs", "needs logprobs"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message", "one way"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "--chat-template"),
@@ -178,6 +184,10 @@ class Seeing(Puppet):
 
     async def prepare(self, request):
         return replace(request, token_ids=list(request.chat.request_json)), None
+
+
+def test_the_guess_at_a_chats_length_ends_with_the_context():
+    assert len(guessed_ids(itertools.repeat((b"image", True)), 1000)) == 1000
 
 
 async def test_a_chat_with_an_image_is_rendered_by_the_worker_that_has_seen_it(stack):

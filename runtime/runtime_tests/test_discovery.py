@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from msgspec.structs import astuple
 
 from runtime_tests.store_contract import StoreContract, next_workers, registered, watching
 from warmroute.discovery.folder import FolderStore
@@ -44,13 +45,22 @@ def test_the_stored_format_is_stable():
     [
         (PATH, STORED.replace(b"10.0.0.7", b"10.0.0.8"), "signed with another"),
         (PATH.replace("ns", "other"), STORED, "signed with another"),
-        (PATH, STORED.replace(b'"version":1', b'"version":2'), "format version 2"),
+        (PATH, STORED.replace(b'"version":1', b'"version":3'), "format version 3"),
         (PATH, b"\xff", "malformed"),
     ],
 )
 def test_a_record_that_was_changed_or_moved_is_refused(path, value, words):
     with pytest.raises(ValueError, match=words):
         read_model_record(path, value, b"key")
+
+
+def test_a_record_of_the_next_release_is_read():
+    class Next(ModelRecord):
+        zone: str
+
+    stored = entries(PoolName.parse("ns.worker"), Next(*astuple(RECORD), "eu"), b"key")[PATH]
+
+    assert read_model_record(PATH, stored.replace(b'"version":1', b'"version":2'), b"key") == RECORD
 
 
 def test_a_single_word_is_a_component():

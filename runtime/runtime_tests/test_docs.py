@@ -76,5 +76,8 @@ def test_links_lead_somewhere_and_resources_are_valid(page):
     text = page.read_text()
 
     assert [link for link in re.findall(r"\]\(([^):#]+)[)#]", text) if not (page.parent / link).exists()] == []
+    for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for block in re.findall(r"```yaml\n(apiVersion: warmroute.*?)```", text, re.S):
         assert parse_spec(yaml.safe_load(block)["spec"]).model

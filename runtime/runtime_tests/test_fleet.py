@@ -1,24 +1,13 @@
-"""Queueing and recovery, with several workers behind a frontend."""
+"""Queueing, with several workers behind a frontend."""
 
 import asyncio
 from collections import Counter
 
 import pytest
-from msgspec.structs import replace
 
-from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until, worker_of
-from warmroute.engines.engine import EngineDiedError
-from warmroute.frontend import fleet
+from runtime_tests.stack import Puppet, Stack, sim, text_of, until, worker_of
 from warmroute.protocol.frames import Load
 from warmroute.routing.load import LoadBook
-
-
-async def rest_of(stream):
-    return [event async for event in stream]
-
-
-def joined(chunks):
-    return "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk != "[DONE]")
 
 
 async def test_at_zero_workers_a_request_waits_and_is_answered(stack):
@@ -86,127 +75,6 @@ async def test_clients_that_leave_at_any_stage_free_the_engine_and_the_counters(
 
     await until(lambda: worker.load() == Load())
     assert (stack.connected()[worker.id].load, stack.model.waiting_bytes()) == (LoadBook(), 0)
-
-
-async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):
-    euro = "€".encode()
-    # When the worker dies, it holds back the start of a stop string and a third of a character.
-    doomed = await stack.add_worker(Puppet(b"price: ST" + euro[:1]))
-    heir = Puppet(euro[1:] + b"5 STOP")
-
-    async with stack.stream(
-        "p", stop="STOP", max_tokens=50, min_tokens=12, stream_options={"include_usage": True}
-    ) as response:
-        await stack.kill(doomed)
-        await stack.add_worker(heir)
-        *chunks, usage, _ = await rest_of(events(response))
-
-    assert joined(chunks) == "price: ST€5 "
-    assert (usage["usage"]["prompt_tokens"], usage["usage"]["completion_tokens"]) == (1, 18)
-    (continued,) = heir.requests
-    assert bytes(continued.token_ids) == b"pprice: ST" + euro[:1]
-    assert (continued.stopping.max_tokens, continued.stopping.min_tokens) == (40, 2)
-    assert (response.headers["x-warmroute-worker"], stack.metric("stream_moves_total")) == (doomed.id, 1)
-
-
-async def test_a_constrained_answer_that_loses_its_worker_starts_over_if_nothing_was_sent(stack):
-    doomed = await stack.add_worker(Puppet(b'{"a": 1'))
-    request = asyncio.create_task(stack.complete("p", response_format={"type": "json_object"}))
-    await until(lambda: stack.metric("time_to_first_token_seconds_count"))
-
-    await stack.kill(doomed)
-    await stack.add_worker(heir := Puppet(b'{"b": 2}', None))
-
-    assert (text_of(await request), (await request).json()["usage"]["completion_tokens"]) == ('{"b": 2}', 8)
-    assert heir.requests[0].token_ids == list(b"p")
-
-
-async def test_a_constrained_stream_that_loses_its_worker_ends_with_an_error_and_is_never_garbled(stack):
-    doomed = await stack.add_worker(Puppet(b'{"a": 1'))
-
-    async with stack.stream(response_format={"type": "json_object"}) as response:
-        await stack.add_worker(heir := Puppet(b'{"b": 2}', None))
-        await stack.kill(doomed)
-        *chunks, last = await rest_of(events(response))
-
-    assert (joined(chunks), last["error"]["code"], heir.requests) == ('{"a": 1', "unavailable", [])
-
-
-async def test_a_request_that_kills_engines_is_not_passed_round_the_fleet(stack):
-    engines = [Puppet(EngineDiedError()) for _ in range(5)]
-    for engine in engines:
-        await stack.add_worker(engine)
-
-    response = await stack.complete()
-
-    assert response.status_code == 503
-    assert sum(len(engine.requests) for engine in engines) == 3
-
-
-async def test_a_new_revision_renders_waiting_requests_again_and_never_continues_a_stream(stack):
-    old = await stack.add_worker(Puppet(b"old", max_running=1))
-    new = Puppet(b"new", None, card=replace(CARD, chat_template="[{{ messages[0].content }}]"))
-
-    async with stack.stream() as response:
-        waiting = asyncio.create_task(stack.chat("hi"))
-        await until(lambda: stack.metric("queue_depth") == 1)
-        await stack.kill(old)
-        await stack.add_worker(new)
-        *chunks, last = await rest_of(events(response))
-
-    assert (joined(chunks), last["error"]["code"]) == ("old", "unavailable")
-    assert (await waiting).json()["choices"][0]["message"]["content"] == "new"
-    assert [bytes(request.token_ids) for request in new.requests] == [b"[hi]"]
-    assert len(stack.model.revisions) == 1
-
-
-async def test_a_whole_answer_starts_over_on_a_new_revision(stack):
-    old = await stack.add_worker(Puppet(b"old"))
-    request = asyncio.create_task(stack.complete())
-    await until(lambda: stack.metric("time_to_first_token_seconds_count"))
-
-    await stack.kill(old)
-    await stack.add_worker(Puppet(b"new", None, card=replace(CARD, source="other weights")))
-
-    assert text_of(await request) == "new"
-
-
-async def test_a_silent_worker_gets_no_requests_until_it_speaks(stack, monkeypatch):
-    monkeypatch.setattr(fleet, "HEARTBEAT_S", 0.01)
-    monkeypatch.setattr(fleet, "_SILENCE_S", 0.05)
-    monkeypatch.setattr("warmroute.worker.worker.HEARTBEAT_S", 60)
-    worker = await stack.add_worker(sim())
-    await until(lambda: stack.metric("workers") == 0)
-    request = asyncio.create_task(stack.complete())
-    await until(lambda: stack.metric("queue_depth") == 1)
-
-    worker._flush()
-
-    assert worker_of(await request) == worker.id
-
-
-async def test_a_draining_worker_finishes_its_streams_and_gets_no_more(stack):
-    engine = Puppet(b"half")
-    leaving = await stack.add_worker(engine)
-
-    async with stack.stream("x" * 100) as response:
-        staying = await stack.add_worker(Puppet(None))
-        drain = asyncio.create_task(leaving.drain())
-        await until(lambda: stack.metric("workers") == 1)
-        assert worker_of(await stack.complete("x" * 100)) == staying.id
-        engine.feed(b" and half", None)
-        assert joined(await rest_of(events(response))) == "half and half"
-    await drain
-
-
-async def test_a_worker_is_dropped_only_when_it_is_both_unlisted_and_silent(stack, monkeypatch):
-    worker = await stack.add_worker(sim())
-    stack.list({})
-
-    assert worker_of(await stack.complete()) == worker.id
-
-    monkeypatch.setattr(fleet, "_SILENCE_S", 0)
-    await until(lambda: not stack.connected())
 
 
 async def test_a_worker_with_another_key_or_a_garbled_greeting_is_not_used(stack, caplog):

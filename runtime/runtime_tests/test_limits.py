@@ -5,9 +5,10 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 
 from runtime_tests.chats import HELLO, tool
-from runtime_tests.stack import Puppet, Stack, events, sim, text_of, until
+from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until
 from warmroute.cli import connections
 from warmroute.frontend import fleet
 from warmroute.text.tokenizer import Tokenizer
@@ -29,9 +30,11 @@ async def talk(stack, *pieces):
         writer.close()
 
 
-@pytest.mark.parametrize("route", ["complete", "chat"])
-async def test_a_10_mb_prompt_is_refused_with_both_numbers_without_being_tokenized(stack, monkeypatch, route):
-    await stack.add_worker(sim("--max-model-len=8192"))
+@pytest.mark.parametrize(("route", "renders_chats"), [("complete", False), ("chat", False), ("chat", True)])
+async def test_a_10_mb_prompt_is_refused_with_both_numbers_without_being_tokenized(
+    stack, monkeypatch, route, renders_chats
+):
+    await stack.add_worker(Puppet(card=replace(CARD, context_tokens=8192, renders_chats=renders_chats)))
     monkeypatch.delattr(Tokenizer, "encode")
 
     error = (await getattr(stack, route)("word " * 2_000_000)).json()["error"]
@@ -79,6 +82,10 @@ async def test_health_checks_and_streams_flow_while_a_thread_is_busy(stack, monk
         ({"messages": [HELLO] * 16_385}, 400, "at most 16384"),
         ({"stop": ["a"] * 65}, 400, "at most 64"),
         ({"stop": "a" * 1025}, 400, "at most 1024"),
+        ({"unknown": [{"a": 1}] * 140_000}, 413, "JSON objects"),
+        ({"tools": [{"function": {"name": "a"}}] * 4097}, 400, "at most 4096"),
+        ({"n": 200, "allowed_token_ids": [280] * 200_000}, 400, "200 choices together"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 9, "n": 50}, 400, "ask for fewer"),
         ({"n": 257}, 400, "can have 256"),
         ({"tools": [tool("a", description="x" * 2_200_000)], "tool_choice": "none"}, 400, "can have 2097152"),
         ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 1000}, 400, "ask for fewer"),

@@ -146,7 +146,7 @@ async def test_five_hundred_aborts_at_every_stage_leave_nothing_behind(stack):
     assert [worker.load() for worker in workers] == [Load()] * 2
     assert [engine.kv_usage() for engine in engines] == [0, 0]
     assert not any(state.index._provisional for state in stack.connected().values())
-    assert (stack.model.completed, stack.model.waiting_bytes()) == (0, 0)
+    assert (stack.model.tally.completed, stack.model.waiting_bytes()) == (0, 0)
     assert 0 < stack.metric("time_to_first_token_seconds_count") < stack.metric("queue_time_seconds_count") < 500
 
 

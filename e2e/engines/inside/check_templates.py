@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 from pydantic_core import to_json
+from transformers import AutoTokenizer
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -70,6 +71,22 @@ async def test_every_chat_gets_the_token_ids_that_vllm_gives_it(path):
 
     assert ours == {name: readable(await vllms_ids(template, fields)) for name, fields in chats.items()}
     assert path.parent != TEMPLATES or list(ours.values()).count("refused") < len(chats) / 3
+
+
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("kept", [1, 3, 50])
+def test_a_prompt_with_a_bos_is_cut_as_vllm_cuts_it(side, kept):
+    tokenizer = AutoTokenizer.from_pretrained(os.environ["MODEL_FOLDER"], truncation_side="left")
+    tokenizer.add_bos_token = True
+    fields = {"prompt": "one two three four five", "truncate_prompt_tokens": kept, "truncation_side": side}
+    params = CompletionRequest(**fields).build_tok_params(vllm_renderer()[0])
+    encoded = {"prompt_token_ids": tokenizer.encode(fields["prompt"], **params.get_encode_kwargs())}
+    encoder = PromptEncoder(card_from_tokenizer(tokenizer, source="m", generation={}, context_tokens=8192))
+
+    ours = CompletionBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids
+
+    assert ours == params.apply_post_tokenization(tokenizer, encoded)["prompt_token_ids"]
+    assert (ours[0] == tokenizer.bos_token_id) == (side != "left" or kept == 50)
 
 
 def test_the_real_templates_were_found():

@@ -155,6 +155,14 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
         type=values.origins,
         metavar="ORIGINS",
     )
+    seconds: dict[str, Any] = {"type": duration, "metavar": "SECONDS"}
+    run.flag("--drain-timeout", help="how long to go on after SIGTERM (default: 100; a frontend, 1200)", **seconds)
+    run.flag(
+        "--stuck-timeout",
+        help="exit when the engine has had work and done none for so long (default: 60)",
+        type=values.factor,
+        metavar="SECONDS",
+    )
     run.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
 
     operator = command("operator", "Run the controller, in a cluster or with a kubeconfig.")
@@ -171,6 +179,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
 
     for name in ("up", "run", "operator"):
         commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")
+        commands[name].choice("--log-format", ("text", "json"), help="json gives an object a line", default="text")
     return parser, commands
 
 

@@ -9,6 +9,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 # of common load balancers, so that they close a connection before we do.
 IDLE_S = 75
 _MAX_HEAD_BYTES = 64 << 10
+# While the server stops. A client that is going to use its connection again does so sooner.
+_LAST_IDLE_S = 2
 # How long a client may take none of an answer that is waiting for it.
 _STALLED_S = 300
 
@@ -17,6 +19,8 @@ class BoundedConnection(HttpToolsProtocol):
     _idle_timer: asyncio.TimerHandle | None = None
     # None unless a request's head has begun and not ended.
     _head_bytes: int | None = None
+
+    _is_retiring = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -42,15 +46,28 @@ class BoundedConnection(HttpToolsProtocol):
         self._head_bytes = None
         self._time_idleness(False)
         super().on_headers_complete()
+        if self._is_retiring:
+            self._announce_close()
 
     def on_response_complete(self) -> None:
         self._time_idleness(not self.pipeline and not self.transport.is_closing())
         super().on_response_complete()
 
+    def shutdown(self) -> None:
+        """uvicorn would close it without a word, perhaps just as the client sends its next request."""
+        self._is_retiring = True
+        self._announce_close()
+        self._time_idleness(self._idle_timer is not None)
+
+    def _announce_close(self) -> None:
+        if self.cycle and not self.cycle.response_started:
+            self.cycle.default_headers = [*self.cycle.default_headers, (b"connection", b"close")]
+
     def _time_idleness(self, is_idle: bool) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
-        self._idle_timer = self.loop.call_later(IDLE_S, self.transport.close) if is_idle else None
+        limit_s = _LAST_IDLE_S if self._is_retiring else IDLE_S
+        self._idle_timer = self.loop.call_later(limit_s, self.transport.close) if is_idle else None
 
 
 def drop_stalled_readers(listener: socket.socket) -> None:

@@ -7,13 +7,16 @@ from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
 from warmroute.cli.connections import IDLE_S, BoundedConnection, drop_stalled_readers
+from warmroute.protocol.incidents import INCIDENTS
 
 
 def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
     app = FastAPI(title="warmroute", openapi_url=None)
+    metrics.register(INCIDENTS)
+    tasks = Gauge("warmroute_tasks", "Tasks on the event loop, to show a leak", registry=metrics)
 
     @app.get("/health")
     async def health() -> Response:
@@ -25,6 +28,7 @@ def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAP
 
     @app.get("/metrics")
     async def scrape() -> Response:
+        tasks.set(len(asyncio.all_tasks()))
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -52,9 +56,11 @@ class HttpServer(uvicorn.Server):
         """Accepts no more, and lets `run_until_stopped` return once the open requests are answered."""
         self.should_exit = True
 
-    async def abort(self) -> None:
+    async def abort(self, *, last_words_s: float = 0) -> None:
         """Stops, and cuts off the open requests. Their handlers then end as they do when a client leaves."""
         self.stop()
+        if last_words_s and self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=last_words_s)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         if self.server_state.tasks:

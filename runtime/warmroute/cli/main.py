@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from warmroute.cli.arguments import UsageError, parse_arguments
-from warmroute.cli.terminal import ERROR_PREFIX, configure_logging, say
+from warmroute.cli.terminal import configure_logging, say
+from warmroute.protocol.log_lines import ERROR_PREFIX
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,7 +28,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from warmroute.spec.validation import SpecError
 
     level = getattr(arguments, "log_level", "info")
-    configure_logging(level)
+    configure_logging(level, as_json=getattr(arguments, "log_format", "text") == "json")
     try:
         importlib.import_module(f"warmroute.cli.{arguments.command}").main(arguments)
     except (SetupError, SpecError) as error:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from warmroute.cli.exiting import exit_soon_at_the_latest
 from warmroute.cli.http import HttpServer, base_app
 from warmroute.discovery.registry import Registry
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.openai.routes import add_routes
+from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.registration import ModelRecord
 from warmroute.spec.commands import DRAIN_TIMEOUT_S
 from warmroute.worker.worker import Worker
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
     from warmroute.frontend.tgis.server import GrpcServer
 
 _log = logging.getLogger(__name__)
+# A frontend takes new connections for this long after it has turned unready, so that a load balancer can notice.
+_UNREADY_NOTICE_S = 2
+# For the error events of the streams that it cannot finish.
+_LAST_WORDS_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class WorkerRole:
     record: ModelRecord
 
 
+@dataclass(frozen=True)
+class Api:
+    fleet: Fleet
+    keys: ApiKeys
+    allowed_origins: Sequence[str]
+    grpc_listener: socket.socket | None
+
+
 class Node:
     """With both roles there is no registry: the frontend is told of its one worker directly."""
 
@@ -39,26 +53,23 @@ class Node:
         self,
         http_listener: socket.socket,
         metrics: CollectorRegistry,
-        fleet: Fleet | None,
+        api: Api | None,
         role: WorkerRole | None,
         registry: Registry | None,
-        api_keys: ApiKeys,
-        allowed_origins: Sequence[str],
-        grpc_listener: socket.socket | None = None,
+        drain_timeout_s: float | None,
     ) -> None:
-        self._fleet = fleet
+        self._api = api
         self._role = role
         self._registry = registry
         self._is_registered = False
         self._stop = asyncio.Event()
-        self._drain_timeout_s: float = DRAIN_TIMEOUT_S["frontend" if fleet else "worker"]
+        default_s = DRAIN_TIMEOUT_S["frontend" if api else "worker"]
+        self._drain_timeout_s = default_s if drain_timeout_s is None else drain_timeout_s
         self._draining: asyncio.Timeout | None = None
         app = base_app(self._is_ready, metrics)
-        if fleet:
-            add_routes(app, fleet, api_keys, allowed_origins)
+        if api:
+            add_routes(app, api.fleet, api.keys, api.allowed_origins)
         self._http = HttpServer(app, http_listener)
-        self._api_keys = api_keys
-        self._grpc_listener = grpc_listener
         self._grpc: GrpcServer | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -70,12 +81,12 @@ class Node:
         async with asyncio.TaskGroup() as tasks:
             http = tasks.create_task(self._http.run_until_stopped())
             serving = [tasks.create_task(self._announce(on_ready))]
-            if self._fleet:
-                serving.append(tasks.create_task(self._fleet.run(self._listings())))
+            if self._api:
+                serving.append(tasks.create_task(self._api.fleet.run(self._listings())))
             if self._grpc:
                 serving.append(tasks.create_task(self._grpc.report_health()))
             if self._role:
-                serving.append(tasks.create_task(self._role.worker.run(self._role.listener)))
+                serving.append(tasks.create_task(self._role.worker.run(self._role.listener, self._on_worker_end)))
             membership = tasks.create_task(self._join())
 
             try:
@@ -83,28 +94,29 @@ class Node:
                 membership.cancel()
                 await self._drain(http)
             finally:
-                await self._http.abort()
-                if self._grpc:
-                    await self._grpc.abort()
+                await self._cut_off_clients()
             for task in serving:
                 task.cancel()
 
     async def _start_grpc(self) -> None:
-        if self._fleet and self._grpc_listener:
+        if self._api and self._api.grpc_listener:
             # gRPC is slow to import, and takes memory.
             from warmroute.frontend.tgis.server import GrpcServer
 
-            self._grpc = GrpcServer(self._fleet, self._api_keys, self._is_ready, self._grpc_listener)
+            self._grpc = GrpcServer(self._api.fleet, self._api.keys, self._is_ready, self._api.grpc_listener)
             await self._grpc.start()
 
     def _is_ready(self) -> bool:
-        return not self._stop.is_set() and (self._fleet.has_listing if self._fleet else self._is_registered)
+        return not self._stop.is_set() and (self._api.fleet.has_listing if self._api else self._is_registered)
 
     def _stop_at_once(self) -> None:
         self._drain_timeout_s = 0
         self._stop.set()
         if self._draining and not self._draining.expired():
             self._draining.reschedule(0)
+
+    def _on_worker_end(self) -> None:
+        exit_soon_at_the_latest(is_failure=not self._stop.is_set())
 
     async def _announce(self, on_ready: Callable[[], None]) -> None:
         while not self._is_ready():
@@ -130,7 +142,8 @@ class Node:
     async def _drain(self, http: asyncio.Task[None]) -> None:
         try:
             async with asyncio.timeout(self._drain_timeout_s) as self._draining:
-                if self._fleet:
+                if self._api:
+                    await asyncio.sleep(_UNREADY_NOTICE_S)
                     self._http.stop()
                     if self._grpc:
                         await self._grpc.drain()
@@ -140,3 +153,10 @@ class Node:
         except TimeoutError:
             _log.debug("stopping with requests unfinished")
         self._draining = None
+
+    async def _cut_off_clients(self) -> None:
+        if self._api:
+            self._api.fleet.fail_all(RequestError("the server is stopping: ask again", fault=Fault.UNAVAILABLE))
+        await self._http.abort(last_words_s=_LAST_WORDS_S)
+        if self._grpc:
+            await self._grpc.abort()

@@ -9,7 +9,7 @@ import uvloop
 from prometheus_client import REGISTRY
 
 from warmroute.cli import child
-from warmroute.cli.node import Node, WorkerRole
+from warmroute.cli.node import Api, Node, WorkerRole
 from warmroute.cli.sockets import advertised_host, grpc_note, listen, local_endpoint
 from warmroute.cli.terminal import say
 from warmroute.discovery.registry import Registry
@@ -20,16 +20,17 @@ from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
-from warmroute.frontend.timings import Timings
+from warmroute.frontend.tally import Tallies
 from warmroute.protocol.endpoints import Endpoint, parse_etcd_endpoints
 from warmroute.protocol.errors import SetupError, first_of
 from warmroute.protocol.registration import ModelRecord, PoolName
-from warmroute.spec.commands import API_KEYS_VARIABLE, POOL_KEY_VARIABLE
+from warmroute.spec.commands import API_KEYS_VARIABLE, POOL_KEY_VARIABLE, STUCK_TIMEOUT_S
 from warmroute.spec.models import HTTP_PORT
 from warmroute.worker.metrics import WorkerMetrics
 from warmroute.worker.worker import Worker, new_worker_id
 
 _POOL_SCHEME = "dyn://"
+_VLLM_JSON_LOGS = ["--logging-config.formatter=json"]
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -57,10 +58,11 @@ def main(arguments: argparse.Namespace) -> None:
         grpc = grpc_note(grpc_listener)
         fleet = role = None
         if engine_name and name:
-            settings = EngineSettings(arguments.model, name, arguments.engine_args, http.port)
+            logging_args = _VLLM_JSON_LOGS if engine_name == "vllm" and arguments.log_format == "json" else []
+            settings = EngineSettings(arguments.model, name, [*logging_args, *arguments.engine_args], http.port)
             role = _worker_role(arguments, engine_name, settings, key, etcd, cleanup)
         if is_frontend:
-            fleet = Fleet(key, arguments.router, Limits(), Timings(REGISTRY))
+            fleet = Fleet(key, arguments.router, Limits(), Tallies(REGISTRY))
             if name:
                 fleet.add_model(name)
         if fleet:
@@ -74,8 +76,8 @@ def main(arguments: argparse.Namespace) -> None:
             else:
                 say(_start_line(arguments, engine_name, role, http) + grpc)
 
-        origins = arguments.allowed_origins or ()
-        node = Node(http_listener, REGISTRY, fleet, role, registry, api_keys, origins, grpc_listener)
+        api = Api(fleet, api_keys, arguments.allowed_origins or (), grpc_listener) if fleet else None
+        node = Node(http_listener, REGISTRY, api, role, registry, arguments.drain_timeout)
         try:
             uvloop.run(node.run(on_ready))
         except* EngineDiedError as errors:
@@ -117,7 +119,8 @@ def _worker_role(
         host = arguments.advertise_host or advertised_host(host, etcd[0])
     engine = load_engine(engine_name, settings)
     cleanup.callback(engine.close)
-    worker = Worker(engine, new_worker_id(os.environ.get(child.NAME_VARIABLE) or os.uname().nodename), key)
+    worker_id = new_worker_id(os.environ.get(child.NAME_VARIABLE) or os.uname().nodename)
+    worker = Worker(engine, worker_id, key, stuck_timeout_s=arguments.stuck_timeout or STUCK_TIMEOUT_S)
     record = ModelRecord(worker.id, host, local_endpoint(listener).port, settings.name, engine.card.digest())
     return WorkerRole(worker, listener, record)
 

@@ -10,8 +10,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from warmroute.cli import child
-from warmroute.cli.terminal import ERROR_PREFIX, say
+from warmroute.cli.terminal import relay, say
 from warmroute.protocol.errors import SetupError
+from warmroute.protocol.log_lines import ERROR_PREFIX, message_of
 
 _STOP_TIMEOUT_S = 8
 _RESTART_DELAY_S = 1
@@ -54,7 +55,7 @@ async def _run_once(program: Program, ready: asyncio.Event) -> str:
         with their_lifeline, os.fdopen(write_end, "wb"):
             process = await _spawn(program, their_lifeline, write_end)
         hearing = asyncio.create_task(hear_ready())
-        relay = asyncio.create_task(_relay(program.name, output, muted))
+        relaying = asyncio.create_task(_relay(program.name, output, muted))
         try:
             await process.wait()
         except asyncio.CancelledError:
@@ -63,9 +64,9 @@ async def _run_once(program: Program, ready: asyncio.Event) -> str:
             raise
         finally:
             await _end(process)
-            await asyncio.wait([relay, hearing], timeout=_LAST_WORDS_S)
+            await asyncio.wait([relaying, hearing], timeout=_LAST_WORDS_S)
             hearing.cancel()
-    return await relay or f"{program.name} ended with status {process.returncode}"
+    return await relaying or f"{program.name} ended with status {process.returncode}"
 
 
 async def _spawn(program: Program, lifeline: socket.socket, output: int) -> asyncio.subprocess.Process:
@@ -95,12 +96,12 @@ async def _relay(name: str, output: asyncio.StreamReader, muted: asyncio.Event) 
             if muted.is_set():
                 continue
             if error and line:
-                say(f"[{name}] {ERROR_PREFIX}{error}")
+                relay(name, ERROR_PREFIX + error)
                 error = None
-            if line.startswith(ERROR_PREFIX):
-                error = line.removeprefix(ERROR_PREFIX)
+            if message_of(line).startswith(ERROR_PREFIX):
+                error = message_of(line).removeprefix(ERROR_PREFIX)
             elif line:
-                say(f"[{name}] {line}")
+                relay(name, line)
     return error
 
 

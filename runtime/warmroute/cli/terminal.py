@@ -1,11 +1,15 @@
 """What goes to standard error. Names and messages from elsewhere cannot start a line or steer the terminal."""
 
+import json
 import logging
 import re
 import sys
+from datetime import UTC, datetime
 
-ERROR_PREFIX = "error: "
+from warmroute.protocol.log_lines import ERROR_PREFIX, read_json_line
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_is_json = False
 
 
 def printable(text: str) -> str:
@@ -13,21 +17,45 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
+    """Whatever the log's level."""
+    if _is_json:
+        line = _json_line("ERROR" if line.startswith(ERROR_PREFIX) else "INFO", line, {})
     print(printable(line), file=sys.stderr, flush=True)
 
 
+def relay(process: str, line: str) -> None:
+    """Shows a line of another process's log."""
+    if not _is_json:
+        say(f"[{process}] {line}")
+    elif entry := read_json_line(line):
+        print(json.dumps(entry | {"process": process}), file=sys.stderr, flush=True)
+    else:
+        print(_json_line("INFO", line, {"process": process}), file=sys.stderr, flush=True)
+
+
+def _json_line(level: str, message: str, fields: dict[str, object]) -> str:
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return json.dumps({"time": time, "level": level, **fields, "message": message}, default=str)
+
+
 class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+    """A record can have the extras `fields`, for JSON, and `frames`, a traceback without its exception."""
 
     def format(self, record: logging.LogRecord) -> str:
-        # What follows the first line is a traceback, which can quote anything.
-        return "\n  ".join(map(printable, super().format(record).split("\n")))
+        trace = self.formatException(record.exc_info) if record.exc_info else getattr(record, "frames", "")
+        if _is_json:
+            fields = {"logger": record.name, **getattr(record, "fields", {}), **({"traceback": trace} if trace else {})}
+            return _json_line(record.levelname, record.getMessage(), fields)
+        line = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname} {record.getMessage()}"
+        return "\n  ".join(map(printable, [line, *trace.splitlines()]))
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str, *, as_json: bool) -> None:
+    global _is_json
+    _is_json = as_json
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_Formatter())
     logging.basicConfig(level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]), handlers=[handler])
+    logging.captureWarnings(as_json)
     for package in ("warmroute", "warmroute_operator"):
         logging.getLogger(package).setLevel(level.upper())

@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
         nullcontext() if grpc_port is None else listen(arguments.host, grpc_port, "--grpc-port") as grpc_listener,
         tempfile.TemporaryDirectory(prefix="warmroute-") as folder,
     ):
-        programs = _programs(spec, engine, listener, grpc_listener, folder, arguments.log_level)
+        programs = _programs(spec, engine, listener, grpc_listener, folder, _log_settings(arguments))
         if ignored := cluster_only_fields(spec):
             say(f"Ignoring what only a cluster has: {', '.join(ignored)}")
         # The hub client reads its token and its cache from the environment, and the workers' may name them.
@@ -67,12 +67,21 @@ def main(arguments: argparse.Namespace) -> None:
             raise first_of(errors) from None
 
 
+def _log_settings(arguments: argparse.Namespace) -> dict[str, str]:
+    return {"WARMROUTE_LOG_LEVEL": arguments.log_level, "WARMROUTE_LOG_FORMAT": arguments.log_format}
+
+
 def _programs(
-    spec: Spec, engine: str, listener: socket.socket, grpc_listener: socket.socket | None, folder: str, log_level: str
+    spec: Spec,
+    engine: str,
+    listener: socket.socket,
+    grpc_listener: socket.socket | None,
+    folder: str,
+    logs: dict[str, str],
 ) -> list[Program]:
     # WARMROUTE_HTTP_PORT and its kind were meant for `up`. The workers would fight over that port.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMROUTE_") or k == API_KEYS_VARIABLE}
-    ours = {child.FOLDER_VARIABLE: folder, POOL_KEY_VARIABLE: secrets.token_hex(32), "WARMROUTE_LOG_LEVEL": log_level}
+    ours = {child.FOLDER_VARIABLE: folder, POOL_KEY_VARIABLE: secrets.token_hex(32), **logs}
     frontend_environment = inherited | ours | plain_environment(spec.frontend)
     frontend = frontend_arguments(spec, _POOL)
     if grpc_listener:

@@ -17,15 +17,13 @@ from warmroute.discovery.etcd_credentials import EtcdCredentials, read_credentia
 from warmroute.discovery.store import LEASE_TTL_S
 from warmroute.protocol.endpoints import Endpoint
 from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.incidents import Incident, report
 
 _log = logging.getLogger(__name__)
 _CALL_TIMEOUT_S = 3
 _MAX_RETRY_DELAY_S = 3
+_QUIET_S = 3
 _CHANNEL_OPTIONS = {
-    # A watch on a dead connection would otherwise stay silent. etcd refuses pings under 5 s apart.
-    "grpc.keepalive_time_ms": 10_000,
-    "grpc.keepalive_timeout_ms": 5_000,
-    "grpc.http2.max_pings_without_data": 0,
     # Without this a new client inherits the reconnect back-off of the last one.
     "grpc.use_local_subchannel_pool": 1,
     # A proxy that is set for the model hub is not the way to etcd.
@@ -61,7 +59,7 @@ class EtcdStore:
                         with suppress(*_ERRORS):
                             await lease.revoke()
                         raise
-                _log.warning("etcd has lost this worker's lease: registering again")
+                report(Incident.LEASE_LOST, "etcd has lost this worker's lease: registering again")
             except _ERRORS as error:
                 await attempts.failed(error)
 
@@ -81,7 +79,8 @@ class EtcdStore:
                     events = await client.watch_prefix(prefix.encode(), start_revision=listing.header.revision + 1)
                     attempts.succeeded()
                     yield dict(entries)
-                    async for event in events:
+                    changes = aiter(events)
+                    while event := await _next_change(changes, client, prefix):
                         key = event.kv.key.decode(errors="replace")
                         if event.kind == aetcd.rtypes.EventKind.DELETE:
                             entries.pop(key, None)
@@ -90,6 +89,19 @@ class EtcdStore:
                         yield dict(entries)
             except _ERRORS as error:
                 await attempts.failed(error)
+
+
+async def _next_change(changes: AsyncIterator[Any], client: Any, prefix: str) -> Any:
+    """None when the watch has ended."""
+    change = asyncio.ensure_future(anext(changes, None))
+    try:
+        while not (await asyncio.wait([change], timeout=_QUIET_S))[0]:
+            # A member that is cut off from the others keeps its watches open and silent. A read needs the others.
+            await client.get(prefix.encode())
+        return change.result()
+    finally:
+        if not change.cancel():
+            change.exception()
 
 
 @asynccontextmanager
@@ -135,6 +147,7 @@ class _Attempts:
             remedy = "start it or correct --etcd"
             if self._credentials or not isinstance(error, _UNREACHABLE):
                 remedy = "check --etcd and --etcd-credentials"
-            _log.warning("cannot reach etcd at %s (%s): %s; retrying", self._names, cause, remedy)
+            message = "cannot reach etcd at {endpoints} ({cause}): {remedy}; retrying"
+            report(Incident.ETCD_UNREACHABLE, message, endpoints=self._names, cause=cause, remedy=remedy)
         self._failures += 1
         await asyncio.sleep(random.uniform(0.5, 1) * min(_MAX_RETRY_DELAY_S, 0.25 * self._failures))

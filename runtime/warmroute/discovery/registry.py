@@ -1,12 +1,10 @@
 """One pool's membership, kept in a store as signed records."""
 
-import logging
 from collections.abc import AsyncIterator, Callable
 
 from warmroute.discovery.store import Store
+from warmroute.protocol.incidents import Incident, report
 from warmroute.protocol.registration import ModelRecord, PoolName, entries, read_model_record
-
-_log = logging.getLogger(__name__)
 
 
 class Registry:
@@ -29,6 +27,6 @@ class Registry:
     def _read(self, path: str, value: bytes) -> ModelRecord | None:
         try:
             return read_model_record(path, value, self._key)
-        except ValueError as error:
-            _log.warning("ignoring the record %s: %s", path, error)
+        except (ValueError, RecursionError) as error:
+            report(Incident.BAD_RECORD, "ignoring the record {key}: {problem}", key=path[:300], problem=str(error))
             return None

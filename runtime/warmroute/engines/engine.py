@@ -59,6 +59,8 @@ class Engine(ABC):
     # As the engine reports it.
     accelerator: str | None = None
     needs_warm_up = False
+    # An engine that can raises this with each step, so that a long prefill shows as progress.
+    steps = 0
     # For a card that names a parser, or that lets the worker render.
     chats: ChatReader | None = None
 

@@ -28,7 +28,7 @@ from warmroute.protocol.deltas import FinishReason, Score
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.kv_events import KvEvent
-from warmroute.protocol.requests import TokenRequest
+from warmroute.protocol.requests import TokenId, TokenRequest
 
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
 _SAMPLING_OPTIONS = (
@@ -50,7 +50,7 @@ class _Info(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Yield(msgspec.Struct):
-    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    token_ids: list[TokenId]
     finish_reason: Literal["eos", "stop", "length", "cancelled"] | None = None
     cached_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     log_probs: list[float] | None = None

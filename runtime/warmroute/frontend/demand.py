@@ -9,8 +9,8 @@ def demand_report(fleet: Fleet) -> FrontendDemand:
     models = fleet.models.values()
     return FrontendDemand(
         queued=sum(model.queue_depth() for model in models),
-        arrived=sum(model.arrived for model in models),
-        completed=sum(model.completed for model in models),
+        arrived=sum(model.tally.arrived for model in models),
+        completed=sum(model.tally.completed for model in models),
         workers=[
             worker_demand(worker, fleet.host_of(worker))
             for model in models

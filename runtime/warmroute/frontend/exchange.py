@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from warmroute.frontend.dispatcher import Dispatcher, SupersededError
 from warmroute.frontend.offload import sized_call
-from warmroute.frontend.order import Order, Prompt
+from warmroute.frontend.order import Order, Prompt, checked_prompts
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import ServedModel
-from warmroute.frontend.stream import Piece, Stream
+from warmroute.frontend.stream import Client, Piece, Stream
 from warmroute.protocol.errors import RequestError
 
 
@@ -28,17 +28,17 @@ class Exchange:
     # Of the revision that answers.
     encoder: PromptEncoder
 
-    def __init__(self, model: ServedModel, order: Order, body_bytes: int) -> None:
+    def __init__(self, model: ServedModel, order: Order, body_bytes: int, request_id: str) -> None:
         self.prompts: list[Prompt] = []
         # Each prompt's choices in turn.
         self.streams: list[Stream] = []
         self._model = model
         self._order = order
         self._body_bytes = body_bytes
-        self._arrived_at = time.monotonic()
         self._dispatcher: Dispatcher | None = None
         self._first_choices: list[Stream] = []
         self._news = asyncio.Event()
+        self._client = Client(request_id, time.monotonic(), order.stream, self._news.set)
 
     async def start(self) -> str:
         """Returns the id of the worker first chosen: at the first output, or for a whole answer at its end."""
@@ -85,21 +85,19 @@ class Exchange:
     def close(self) -> None:
         """Cancels whatever is still queued or running."""
         if self._dispatcher:
+            has_client_left = self._error() is None
             for stream in self.streams:
-                self._dispatcher.cancel(stream)
+                self._dispatcher.cancel(stream, has_client_left=has_client_left)
 
     async def _submit(self) -> None:
         with self._model.waiting(self._order.choices, self._body_bytes):
             revision = await self._model.choose_revision()
-            self.prompts = await sized_call(self._body_bytes, lambda: self._order.prompts(revision.encoder))
+            self.prompts = await sized_call(self._body_bytes, lambda: checked_prompts(self._order, revision.encoder))
         self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
-        self.streams, self._first_choices = [], []
+        self.streams, self._first_choices, self._client.held_scores = [], [], 0
         queued_bytes = self._body_bytes // self._order.choices
         for prompt in self.prompts:
-            choices = [
-                Stream(request, prompt.guessed_ids, self._arrived_at, self._news.set, is_live=self._order.stream)
-                for request in prompt.choices
-            ]
+            choices = [Stream(self._client, request, prompt.guessed_ids) for request in prompt.choices]
             self.streams += choices
             self._first_choices.append(choices[0])
             # A prompt is hashed once, however many choices it has.

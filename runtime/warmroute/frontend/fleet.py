@@ -1,57 +1,55 @@
-"""Keeps a connection to every worker that discovery lists, or that is still heard from."""
+"""Keeps in contact with every worker that discovery lists, or that is still heard from."""
 
 import asyncio
-import logging
 import random
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
 
+from warmroute.frontend import contact
+from warmroute.frontend.contact import Contact
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import Revision, ServedModel
-from warmroute.frontend.timings import Timings
-from warmroute.protocol.channel import Channel, greet_worker
-from warmroute.protocol.errors import Fault, RequestError, first_line
-from warmroute.protocol.frames import HEARTBEAT_S, Step
+from warmroute.frontend.tally import Tallies, Tally
+from warmroute.protocol.card import ModelCard
+from warmroute.protocol.channel import Channel
+from warmroute.protocol.errors import Fault, RequestError, first_line, first_of
+from warmroute.protocol.frames import Step
+from warmroute.protocol.handshake import greet_worker
+from warmroute.protocol.incidents import Incident, report
 from warmroute.protocol.registration import ModelRecord
 from warmroute.routing.policies import make_picker
 from warmroute.routing.workers import WorkerState
 from warmroute.spec.models import Policy
 
-_log = logging.getLogger(__name__)
-_CONNECT_TIMEOUT_S = 30
-_SILENCE_S = 5 * HEARTBEAT_S
-
-
-@dataclass
-class _Contact:
-    model: ServedModel
-    worker: WorkerState
-    channel: Channel
-    host: str
-    heard_at: float
+# Short, since a connection that was opened into a network fault may never wake.
+_CONNECT_TIMEOUT_S = 5
+_CARD_TIMEOUT_S = 30
+# Failed attempts before a warning. A worker that was lost has had one, and stays listed until its lease ends.
+_UNREPORTED_ATTEMPTS = 2
+_UNREPORTED_ATTEMPTS_AFTER_LOSS = 12
 
 
 class Fleet:
-    def __init__(self, key: bytes, policy: Policy, limits: Limits, timings: Timings) -> None:
+    def __init__(self, key: bytes, policy: Policy, limits: Limits, tallies: Tallies) -> None:
         self.limits = limits
         self.models: dict[str, ServedModel] = {}
         self.has_listing = False
         self._key = key
         self._policy: Policy = policy
-        self._timings = timings
+        self._tallies = tallies
         self._listed: set[str] = set()
         self._followed: set[str] = set()
-        self._contacts: dict[str, _Contact] = {}
+        self._contacts: dict[str, Contact] = {}
         # Workers that share a card arrive together, and its tokenizer should be built once.
         self._card_loading = asyncio.Lock()
 
     def add_model(self, name: str) -> ServedModel:
         """A name stays listed when its workers go, so that its requests wait for the next ones."""
         if name not in self.models:
-            self.models[name] = ServedModel(name, self.limits)
+            self.models[name] = ServedModel(name, self.limits, Tally(self._tallies, name))
         return self.models[name]
 
     def find_model(self, name: str | None) -> ServedModel:
@@ -67,6 +65,10 @@ class Fleet:
     def host_of(self, worker: WorkerState) -> str:
         return self._contacts[worker.id].host
 
+    def fail_all(self, error: RequestError) -> None:
+        for model in self.models.values():
+            model.fail_all(error)
+
     async def run(self, listings: AsyncIterator[Sequence[ModelRecord]]) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_for_silence())
@@ -80,75 +82,63 @@ class Fleet:
 
     async def _watch_for_silence(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            for contact in self._contacts.values():
-                if time.monotonic() - contact.heard_at <= _SILENCE_S:
-                    continue
-                if not contact.worker.is_silent:
-                    _log.warning("worker %s is silent: it gets no requests until it speaks", contact.worker.id)
-                    contact.worker.is_silent = True
-                    contact.model.workers_changed()
-                # A missing key alone may be etcd's fault, and silence alone a busy engine's. Both mean that it is gone.
-                if contact.worker.id not in self._listed:
-                    contact.channel.abort()
+            await asyncio.sleep(contact.CHECK_S)
+            for each in self._contacts.values():
+                each.check()
 
     async def _follow(self, model: ServedModel, record: ModelRecord) -> None:
-        failures = 0
+        """A key that goes missing may be etcd's fault, so it does not end a connection that works."""
+        failures, unreported = 0, _UNREPORTED_ATTEMPTS
         while record.worker_id in self._listed:
             try:
                 await self._connect_and_listen(model, record)
-                failures = 0
+                failures, unreported = 0, _UNREPORTED_ATTEMPTS_AFTER_LOSS
             except Exception as error:
                 # Whatever is wrong with one worker must not stop the others from being served.
-                if not failures:
-                    place = f"{record.worker_id} at {record.host}:{record.port}"
-                    _log.warning("cannot use worker %s (%s): retrying while it is listed", place, first_line(error))
                 failures += 1
+                if failures == unreported + 1:
+                    report(
+                        Incident.WORKER_UNREACHABLE,
+                        "cannot use worker {worker} at {address} ({cause}): retrying while it is listed",
+                        worker=record.worker_id,
+                        address=f"{record.host}:{record.port}",
+                        cause=first_line(first_of(error)),
+                    )
             await asyncio.sleep(random.uniform(0.5, 1) * min(3, 0.25 * (failures + 1)))
         self._followed.remove(record.worker_id)
 
     async def _connect_and_listen(self, model: ServedModel, record: ModelRecord) -> None:
-        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        async def connect() -> Channel:
             channel = Channel(*await asyncio.open_connection(record.host, record.port))
-        try:
-            known = model.revisions.get(record.card_digest)
+            cleanup.callback(channel.abort)
+            return channel
+
+        with ExitStack() as cleanup:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await greet_worker(pulse := await connect(), self._key, record.worker_id, is_for_pulse=True)
+                channel = await connect()
+            known = model.revisions.get(record.card_digest)
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S if known else _CARD_TIMEOUT_S):
                 welcome = await greet_worker(channel, self._key, record.worker_id, wants_card=known is None)
                 worker = WorkerState(record.worker_id, welcome.engine)
                 worker.apply(await channel.expect(Step), time.monotonic())
-            async with self._card_loading:
-                if known := model.revisions.get(record.card_digest, known):
-                    encoder = known.encoder
-                else:
-                    assert welcome.card is not None
-                    encoder = await asyncio.to_thread(PromptEncoder, welcome.card)
-                if record.card_digest not in model.revisions:
-                    pick = make_picker(self._policy, random.Random())
-                    dispatcher = Dispatcher(model.name, pick, self.limits, self._timings, model.count_completed)
-                    model.revisions[record.card_digest] = Revision(encoder, dispatcher)
-            del welcome
-            contact = _Contact(model, worker, channel, record.host, time.monotonic())
-            await self._listen(contact, model.revisions[record.card_digest].dispatcher)
-        finally:
-            channel.abort()
+            revision = await self._revision(model, record.card_digest, known, welcome.card)
+            del welcome, known
+            self._contacts[worker.id] = Contact(model, worker, record.host, channel, pulse)
+            cleanup.callback(self._contacts.pop, worker.id)
+            await self._contacts[worker.id].listen(revision.dispatcher)
 
-    async def _listen(self, contact: _Contact, dispatcher: Dispatcher) -> None:
-        model, worker, channel = contact.model, contact.worker, contact.channel
-        self._contacts[worker.id] = contact
-        dispatcher.attach(worker, channel)
-        model.workers_changed()
-        _log.info("worker %s joined %s", worker.id, model.name)
-        try:
-            while True:
-                step = await channel.expect(Step)
-                contact.heard_at = time.monotonic()
-                was_accepting = worker.is_accepting
-                dispatcher.receive(worker, step)
-                if worker.is_accepting != was_accepting:
-                    model.workers_changed()
-        except OSError as error:
-            _log.info("worker %s left %s: %s", worker.id, model.name, first_line(error))
-        finally:
-            del self._contacts[worker.id]
-            dispatcher.detach(worker)
-            model.workers_changed()
+    async def _revision(
+        self, model: ServedModel, digest: str, known: Revision | None, card: ModelCard | None
+    ) -> Revision:
+        """One that was known before the greeting may have been dropped since."""
+        async with self._card_loading:
+            if known := model.revisions.get(digest, known):
+                encoder = known.encoder
+            else:
+                assert card is not None
+                encoder = await asyncio.to_thread(PromptEncoder, card)
+            if digest not in model.revisions:
+                dispatcher = Dispatcher(make_picker(self._policy, random.Random()), self.limits, model.tally)
+                model.revisions[digest] = Revision(encoder, dispatcher)
+            return model.revisions[digest]

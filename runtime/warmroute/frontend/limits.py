@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MAX_MESSAGES = 16_384
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
+MAX_TOOLS = 4096
 # Of logit_bias, stop_token_ids and bad_words.
 MAX_LISTED_TOKENS = 4096
 # Of a schema, a regex, a grammar or all the choices. OpenAI allows a schema 120,000 characters of names and values.
@@ -12,10 +13,14 @@ MAX_CONSTRAINT_CHARS = 256 << 10
 MAX_TOOLS_CHARS = 2 << 20
 # An engine can have a lower limit: vLLM's is 20 unless --max-logprobs raises it.
 MAX_TOP_LOGPROBS = 1024
-# They travel in one frame.
-MAX_PROMPT_SCORES = 4 << 20
+# Logprobs of one request that its client has yet to read. Each takes over 100 bytes.
+MAX_HELD_SCORES = 2 << 20
 # Twice a prompt of a million token ids. Parsing holds up every stream, for about 50 ms a million.
 MAX_JSON_VALUES = 2 << 20
+# These take ten times as long.
+MAX_JSON_OBJECTS = 1 << 17
+# Each choice takes its own copy of the prompt to a worker, and of its echo to the client.
+MAX_ORDER_BYTES = 64 << 20
 MAX_REQUEST_ID_CHARS = 256
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from warmroute.frontend.limits import MAX_PROMPT_SCORES
+from warmroute.frontend.limits import MAX_HELD_SCORES, MAX_ORDER_BYTES
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
@@ -38,13 +39,26 @@ class Order(Protocol):
         """Can be called in a thread, and again for another revision of the model."""
 
 
+def checked_prompts(order: Order, encoder: PromptEncoder) -> list[Prompt]:
+    """Refuses what is too much once it is multiplied by the choices."""
+    prompts, size, scores = order.prompts(encoder), 0, 0
+    for prompt in prompts:
+        request, copies = prompt.choices[0], len(prompt.choices)
+        if scoring := request.prompt_scoring:
+            scores += copies * request.prompt_tokens * (scoring.top_tokens + 1)
+            if scores > MAX_HELD_SCORES:
+                message = f"this asks for over {MAX_HELD_SCORES} logprobs of prompts: ask for fewer"
+                raise RequestError(message, param=scoring.param)
+        if order.choices > 1 and (size := size + copies * (len(encode(request)) + len(prompt.echo))) > MAX_ORDER_BYTES:
+            message = f"the {order.choices} choices together take over {MAX_ORDER_BYTES} bytes: ask for fewer at once"
+            raise RequestError(message, param="n")
+    return prompts
+
+
 def for_model(request: TokenRequest, card: ModelCard, *, param: str) -> TokenRequest:
     """Checks the prompt, which is called `param`, and applies the limits and stop strings of the deployment."""
     if not request.prompt_tokens:
         raise RequestError("the prompt is empty: give at least one token", param=param)
-    if (scoring := request.prompt_scoring) and request.prompt_tokens * (scoring.top_tokens + 1) > MAX_PROMPT_SCORES:
-        message = f"this asks for over {MAX_PROMPT_SCORES} logprobs of the prompt: ask for fewer for each token"
-        raise RequestError(message, param=scoring.param)
     stopping = replace(
         request.stopping,
         max_tokens=min(request.stopping.max_tokens, card.max_output_tokens or card.context_tokens),

@@ -18,11 +18,14 @@ MAX_TOKENIZED_CHARS = 4 << 20
 @dataclass(frozen=True)
 class Truncation:
     kept_tokens: int
-    # The side that is cut off.
-    side: Literal["left", "right"] = "left"
+    # The side that is cut off. As in vLLM, None is the left, but spares what the tokenizer added, such as BOS.
+    side: Literal["left", "right"] | None = "left"
 
-    def apply(self, token_ids: list[int]) -> list[int]:
-        return token_ids[-self.kept_tokens :] if self.side == "left" else token_ids[: self.kept_tokens]
+    def apply(self, token_ids: list[int], *, added_tokens: int = 0) -> list[int]:
+        if self.side == "right" or len(token_ids) <= self.kept_tokens:
+            return token_ids[: self.kept_tokens]
+        spared = 0 if self.side else min(added_tokens, self.kept_tokens)
+        return token_ids[:spared] + token_ids[len(token_ids) - self.kept_tokens + spared :]
 
 
 class PromptEncoder:
@@ -47,15 +50,19 @@ class PromptEncoder:
         if truncation:
             # With a margin, since the word at the cut is tokenized differently.
             chars = (truncation.kept_tokens + 2) * self.tokenizer.max_token_chars
-            text = text[-chars:] if truncation.side == "left" else text[:chars]
-            return truncation.apply(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
-        if len(text) > self.card.context_tokens * self.tokenizer.max_token_chars:
+            text = text[:chars] if truncation.side == "right" else text[-chars:]
+            token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            return truncation.apply(token_ids, added_tokens=self.tokenizer.opening_tokens * add_special_tokens)
+        self.check_length(len(text), param=param)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def check_length(self, chars: int, *, param: str) -> None:
+        if chars > self.card.context_tokens * self.tokenizer.max_token_chars:
             raise RequestError(
-                f"the prompt has {len(text)} characters, too many for the context of {self.card.context_tokens} "
-                "tokens: shorten it",
+                f"the prompt has {chars} characters, too many for the context of {self.card.context_tokens} tokens: "
+                "shorten it",
                 param=param,
             )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_any(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
         """For a client that only wants the tokens."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.prompts import PromptEncoder
+from warmroute.frontend.tally import Tally
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.routing.workers import WorkerState
 
@@ -23,18 +24,17 @@ class Revision:
 
 
 class ServedModel:
-    def __init__(self, name: str, limits: Limits) -> None:
+    def __init__(self, name: str, limits: Limits, tally: Tally) -> None:
         self.name = name
         self.created = int(time.time())
         self.revisions: dict[str, Revision] = {}
-        # Choices since the start, for the autoscaler.
-        self.arrived = 0
-        self.completed = 0
+        self.tally = tally
         self._limits = limits
         # Of requests that are waiting for a first worker, or are being tokenized.
         self._untokenized_choices = 0
         self._untokenized_bytes = 0
         self._has_workers = asyncio.Event()
+        self._final_error: RequestError | None = None
 
     def workers(self) -> list[WorkerState]:
         return [
@@ -45,13 +45,17 @@ class ServedModel:
         return min((each.encoder.card.context_tokens for each in self.revisions.values()), default=None)
 
     def queue_depth(self) -> int:
-        return self._untokenized_choices + sum(len(each.dispatcher.router.queue) for each in self.revisions.values())
+        return self._untokenized_choices + sum(len(each.dispatcher.backlog) for each in self.revisions.values())
 
     def waiting_bytes(self) -> int:
-        return self._untokenized_bytes + sum(each.dispatcher.queued_bytes for each in self.revisions.values())
+        return self._untokenized_bytes + sum(each.dispatcher.backlog.body_bytes for each in self.revisions.values())
 
-    def count_completed(self) -> None:
-        self.completed += 1
+    def fail_all(self, error: RequestError) -> None:
+        """And every request that is still to come."""
+        self._final_error = error
+        self._has_workers.set()
+        for revision in self.revisions.values():
+            revision.dispatcher.fail_all(error)
 
     @contextmanager
     def waiting(self, choices: int, body_bytes: int) -> Iterator[None]:
@@ -68,9 +72,11 @@ class ServedModel:
         limits, depth = self._limits, self.queue_depth()
         if choices > limits.choices:
             raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
-        self.arrived += choices
-        if depth + choices > limits.queue_depth or self.waiting_bytes() + body_bytes > limits.queue_bytes:
-            raise RequestError(f"the queue is full, with {depth} waiting: try again shortly", fault=Fault.QUEUE_FULL)
+        self.tally.arrived += choices
+        is_full = depth + choices > limits.queue_depth or self.waiting_bytes() + body_bytes > limits.queue_bytes
+        backlogs = [each.dispatcher.backlog for each in self.revisions.values() if each.dispatcher.router.accepting()]
+        if is_full or (backlogs and all(backlog.is_hopeless() for backlog in backlogs)):
+            raise self.tally.refuse()
 
     async def encoder(self, body_bytes: int) -> PromptEncoder:
         """For a request that needs no engine. At zero workers it waits, and so wakes one, unless a card is known."""
@@ -89,13 +95,15 @@ class ServedModel:
         except TimeoutError:
             message = f"no worker for {self.name} came up within {self._limits.cold_start_wait_s:g} s: check their logs"
             raise RequestError(message, fault=Fault.UNAVAILABLE) from None
+        if self._final_error:
+            raise self._final_error
         revisions = list(self.revisions.values())
         return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
 
     def workers_changed(self) -> None:
         """Call after a worker has come or gone, or has begun or ceased to take requests."""
         live = {digest for digest, revision in self.revisions.items() if revision.dispatcher.router.accepting()}
-        if live:
+        if live or self._final_error:
             self._has_workers.set()
         else:
             self._has_workers.clear()

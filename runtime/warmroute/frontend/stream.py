@@ -1,10 +1,10 @@
 """One choice of one request, from the queue to its last token. It outlives the worker that it runs on."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from warmroute.frontend.limits import MAX_HELD_SCORES
 from warmroute.protocol.deltas import Delta, Details, FinishReason
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import TokenRequest
@@ -25,33 +25,43 @@ class Piece:
     details: Details | None
 
 
+@dataclass(slots=True)
+class Client:
+    """What the streams of one request share."""
+
+    request_id: str
+    arrived_at: float
+    # For a whole answer, a stream has no news before its end.
+    is_live: bool
+    on_news: Callable[[], None]
+    # Some part of the request has been given to a worker.
+    has_begun: bool = False
+    held_scores: int = 0
+
+
 class Stream:
-    def __init__(
-        self,
-        request: TokenRequest,
-        guessed_ids: Sequence[int],
-        arrived_at: float,
-        on_news: Callable[[], None],
-        *,
-        is_live: bool,
-    ) -> None:
-        """A stream that is not live has no news before its end."""
+    def __init__(self, client: Client, request: TokenRequest, guessed_ids: Sequence[int]) -> None:
         self.id = next(_ids)
+        self.client = client
         self.request = request
-        self.arrived_at = arrived_at
         self.error: RequestError | None = None
 
-        # Where it is: the dispatcher keeps these.
+        # Where it is and has been: the dispatcher keeps these.
         self.placement: Placement | None = None
-        self.wait_timer: asyncio.TimerHandle | None = None
+        self.placed_at = 0.0
+        self.waited_s = 0.0
         self.first_worker_id: str | None = None
         self.first_token_s: float | None = None
         self.last_output_at: float | None = None
         self.moves = 0
+        # The workers that have crashed under it lately.
+        self.losses = 0
+        self.is_suspect = False
+        self.was_excused = False
+        self.awaits_receipt = False
 
         self._guessed_ids = guessed_ids
-        self._on_news = on_news
-        self._is_live = is_live
+        self._held_scores = 0
         self.start_over()
 
     def start_over(self) -> None:
@@ -66,6 +76,7 @@ class Stream:
         # These grow while the client is slow to read, so a slow client gets fewer, longer chunks.
         self._texts: list[str] = []
         self._details: Details | None = None
+        self._hold_scores(-self._held_scores)
 
     def prefix(self) -> Prefix:
         """All that a worker would have to compute to go on with it."""
@@ -88,18 +99,20 @@ class Stream:
             self._texts.append(delta.text)
         if delta.details:
             self._add_details(delta.details)
-        if delta.finish_reason or (self._is_live and (delta.text or delta.details)):
+        if delta.finish_reason or (self.client.is_live and (delta.text or delta.details)):
             self.has_news = True
-            self._on_news()
+            self.client.on_news()
 
     def fail(self, error: RequestError) -> None:
         self.error = error
-        self._on_news()
+        self.client.on_news()
 
     def take(self, index: int) -> Piece:
         token_ids = self.output_ids[self.taken_tokens :]
         piece = Piece(index, token_ids, "".join(self._texts), self.finish_reason, self._details)
         self._texts, self._details, self.has_news, self.taken_tokens = [], None, False, len(self.output_ids)
+        if self._held_scores:
+            self._hold_scores(-self._held_scores)
         return piece
 
     def _add_details(self, details: Details) -> None:
@@ -110,3 +123,11 @@ class Stream:
             self._details.extend(details)
         else:
             self._details = details
+        self._hold_scores(sum(map(len, details.scores)) + sum(map(len, details.prompt_scores or ())))
+        if self.client.held_scores > MAX_HELD_SCORES:
+            message = f"over {MAX_HELD_SCORES} logprobs are waiting to be sent: ask for fewer, or read them as a stream"
+            self.fail(RequestError(message, param="logprobs"))
+
+    def _hold_scores(self, count: int) -> None:
+        self._held_scores += count
+        self.client.held_scores += count

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from warmroute.protocol.requests import TokenId
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -67,7 +69,7 @@ class Delta(Struct, frozen=True, array_like=True, omit_defaults=True):
     """What one stream gained in one engine step. The text can lag the ids: part of a stop string is held back."""
 
     stream_id: int
-    token_ids: list[int]
+    token_ids: list[TokenId]
     text: str
     finish_reason: FinishReason | None = None
     # The engine's own count, on a stream's first delta. None from an engine that does not count.

@@ -30,7 +30,13 @@ class RequestError(Exception):
 
 def first_line(error: BaseException | str) -> str:
     """What a library's exception has to say, short enough to quote in a message of ours."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    lines = sendable(str(error)).splitlines()
+    return next((line.strip() for line in lines if line.strip()), type(error).__name__)
+
+
+def sendable(text: str) -> str:
+    """Half of a surrogate pair, which Python's JSON parser lets through, has no form in UTF-8."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def first_of(error: BaseException) -> BaseException:

@@ -1,26 +1,34 @@
-"""The messages on the one connection between a frontend and a worker.
+"""The messages on the connection between a frontend and a worker.
 
 The worker opens with Challenge, the frontend answers Hello, the worker answers Welcome. From then on the frontend
-sends Submit, Cancel and Resync, and the worker sends Step. Readers ignore unknown fields, so a release may add
-optional ones.
+sends Submit, Cancel and Resync, and the worker sends Step.
+
+A release works with the one before and the one after. It may add optional fields and kinds of frame, which an older
+reader skips. In a request, which must be served whole or not at all, an unknown field fails that request alone. Any
+other change raises VERSION, and is sent only where `Channel.version` allows it.
 """
 
-from msgspec import Struct
+from dataclasses import dataclass
+from typing import Annotated, get_args
+
+from msgspec import Meta, Struct
 
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault
-from warmroute.protocol.requests import TokenRequest
+from warmroute.protocol.requests import TokenId, TokenRequest
 
 VERSION = 1
 # An idle worker still sends a Step this often, so that silence means trouble.
-HEARTBEAT_S = 1.0
+HEARTBEAT_S = 0.5
+
+_Positive = Annotated[int, Meta(gt=0)]
 
 
 class EngineInfo(Struct, frozen=True):
-    block_size: int
-    total_blocks: int
-    max_running: int
+    block_size: _Positive
+    total_blocks: _Positive
+    max_running: _Positive
     has_kv_events: bool
 
 
@@ -56,7 +64,7 @@ class Hits(Struct, frozen=True, omit_defaults=True):
 class CacheChange(Struct, frozen=True, omit_defaults=True):
     """Blocks by our own hashes. With `reset`, the blocks of earlier changes are gone."""
 
-    block_size: int
+    block_size: _Positive
     reset: bool = False
     stored: list[int] = []
     removed: list[int] = []
@@ -70,14 +78,16 @@ class Failure(Struct, frozen=True):
 
 
 class Challenge(Struct, frozen=True, tag=True):
-    version: int
     nonce: bytes
+    worker_id: str
 
 
 class Hello(Struct, frozen=True, tag=True):
     nonce: bytes
     proof: bytes
     wants_card: bool
+    # After the Welcome, this second connection has only single bytes, while the worker's event loop is blocked.
+    is_for_pulse: bool = False
 
 
 class Welcome(Struct, frozen=True, tag=True):
@@ -92,7 +102,9 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     # The part of the prompt that the router expects this worker to lack.
     prefill_tokens: int
     # What the client already has from a worker that was lost.
-    resumed_ids: list[int] = []
+    resumed_ids: list[TokenId] = []
+    # Asks the worker to say so before its engine gets the request. If it dies without that, this one is not why.
+    wants_receipt: bool = False
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -113,9 +125,19 @@ class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     draining: bool = False
     deltas: list[Delta] = []
     failures: list[Failure] = []
+    receipts: list[int] = []
     cache_changes: list[CacheChange] = []
     # How many changes this connection has carried, these included, so that a frontend notices a gap.
     cache_sequence: int = 0
 
 
 Frame = Challenge | Hello | Welcome | Submit | Cancel | Resync | Step
+FRAME_TYPES = {kind.__name__ for kind in get_args(Frame)}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """What a worker gets in place of a Submit that it cannot read."""
+
+    stream_id: int
+    problem: str

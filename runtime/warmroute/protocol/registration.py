@@ -62,10 +62,11 @@ def entries(pool: PoolName, record: ModelRecord, key: bytes) -> dict[str, bytes]
 
 
 def read_model_record(path: str, value: bytes, key: bytes) -> ModelRecord:
-    """Raises ValueError for a record that is malformed, of another version or signed with another key."""
+    """Raises ValueError for a record that is malformed, over one version newer or signed with another key."""
     envelope = msgspec.json.decode(value, type=_Envelope)
-    if envelope.version != _VERSION:
-        raise ValueError(f"it has format version {envelope.version}, and this release reads {_VERSION}")
+    # The next release may only add fields.
+    if not 1 <= envelope.version <= _VERSION + 1:
+        raise ValueError(f"it has format version {envelope.version}, and this release reads up to {_VERSION + 1}")
     body = bytes(envelope.record)
     if not hmac.compare_digest(envelope.signature.encode(), _signature(key, path, body).encode()):
         raise ValueError("it is signed with another WARMROUTE_POOL_KEY")

@@ -1,17 +1,18 @@
 """One choice of a client's request, as a worker gets it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from warmroute.protocol.errors import RequestError
 
+TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 # Named as in vLLM's `structured_outputs`.
 ConstraintKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
 
 
-class Sampling(Struct, frozen=True, omit_defaults=True):
+class Sampling(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """None leaves the choice to the engine, which follows the model's generation config."""
 
     temperature: float | None = None
@@ -28,7 +29,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     thinking_token_budget: int | None = None
 
 
-class Stopping(Struct, frozen=True, omit_defaults=True):
+class Stopping(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     # With 0, the worker only renders the prompt.
     max_tokens: int
     min_tokens: int = 0
@@ -38,7 +39,7 @@ class Stopping(Struct, frozen=True, omit_defaults=True):
     include_stop_str: bool = False
 
 
-class Constraint(Struct, frozen=True):
+class Constraint(Struct, frozen=True, forbid_unknown_fields=True):
     """The form that the answer must have."""
 
     kind: ConstraintKind
@@ -48,7 +49,7 @@ class Constraint(Struct, frozen=True):
     param: str
 
 
-class Scoring(Struct, frozen=True):
+class Scoring(Struct, frozen=True, forbid_unknown_fields=True):
     """Asks for each token's logprob."""
 
     # And for those of this many of the likeliest tokens in its place.
@@ -57,7 +58,7 @@ class Scoring(Struct, frozen=True):
     param: str
 
 
-class Chat(Struct, frozen=True, omit_defaults=True):
+class Chat(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """For a worker that parses the answer, or that renders the prompt."""
 
     # In OpenAI's format. It has the messages only when the worker is to render them.
@@ -66,9 +67,9 @@ class Chat(Struct, frozen=True, omit_defaults=True):
     guessed_tokens: int = 0
 
 
-class TokenRequest(Struct, frozen=True, omit_defaults=True):
+class TokenRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     # Empty when the worker is to render `chat`.
-    token_ids: list[int]
+    token_ids: list[TokenId]
     stopping: Stopping
     sampling: Sampling = Sampling()
     cache_salt: str | None = None

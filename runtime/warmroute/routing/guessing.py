@@ -11,9 +11,12 @@ _BYTES_PER_TOKEN = 4
 _MEDIA_TOKENS = 512
 
 
-def guessed_ids(parts: Iterable[tuple[bytes, bool]]) -> list[int]:
+def guessed_ids(parts: Iterable[tuple[bytes, bool]], max_tokens: int) -> list[int]:
     """Each part comes with whether it is an image or another medium."""
-    joined = b"".join(
-        xxh3_64_digest(part)[:_BYTES_PER_TOKEN] * _MEDIA_TOKENS if is_media else part for part, is_media in parts
-    )
+    joined, max_bytes = bytearray(), max_tokens * _BYTES_PER_TOKEN
+    for part, is_media in parts:
+        joined += xxh3_64_digest(part)[:_BYTES_PER_TOKEN] * _MEDIA_TOKENS if is_media else part
+        if len(joined) >= max_bytes:
+            del joined[max_bytes:]
+            break
     return array("I", joined + bytes(-len(joined) % _BYTES_PER_TOKEN)).tolist()

@@ -11,6 +11,8 @@ API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 # How long a process that got SIGTERM goes on with its streams. A worker's can move, and it holds a GPU. A frontend's
 # cannot, and one upgrade rolls both, so they may first have to wait out a cold start.
 DRAIN_TIMEOUT_S = {"worker": 100, "frontend": 1200}
+# How long an engine may have work and do none. Compiling a kernel for a new shape can take half of that.
+STUCK_TIMEOUT_S = 60
 
 
 def frontend_arguments(spec: Spec, pool: str) -> list[str]:

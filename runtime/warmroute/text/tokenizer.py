@@ -27,6 +27,9 @@ class Tokenizer:
         added = loaded.added_tokens if self._is_compiled else loaded.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self._anchor_ids = self.encode("a", add_special_tokens=False)
+        # What add_special_tokens puts before a text, such as BOS.
+        wrapped = self.encode("a", add_special_tokens=True)
+        self.opening_tokens = wrapped.index(self._anchor_ids[0]) if self._anchor_ids else 0
         self._anchor_chars = len(self.decode(self._anchor_ids))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

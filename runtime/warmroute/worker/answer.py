@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from warmroute.engines.engine import AnswerParser, EngineOutput
-from warmroute.protocol.deltas import Delta, Details, FinishReason, Score
+from warmroute.protocol.deltas import Delta, Details, FinishReason, Score, Scores
 from warmroute.protocol.requests import TokenRequest
 from warmroute.text.scores import ScoreLabeller
 from warmroute.text.stage import TextStage
@@ -39,11 +39,14 @@ class Answer:
             for token_id in token_ids:
                 self._labeller.skip(token_id)
 
-    def add(self, output: EngineOutput) -> Delta:
-        if self._opening and output.prompt_scores is not None:
+    def add_prompt_scores(self, prompt_scores: Sequence[Scores]) -> None:
+        """It can take seconds."""
+        if self._opening:
             label = ScoreLabeller(self._tokenizer).label
             first = [Score(self._request.token_ids[0], None)]
-            self._opening.prompt_scores = [label(scores) for scores in (first, *output.prompt_scores)]
+            self._opening.prompt_scores = [label(scores) for scores in (first, *prompt_scores)]
+
+    def add(self, output: EngineOutput) -> Delta:
         details = Details()
         if self._opening and (output.token_ids or output.finish_reason):
             details, self._opening = self._opening, None

@@ -1,5 +1,7 @@
 """What a worker measures of its engine, over the streams of all frontends: cache hits, KV usage and speed."""
 
+from collections.abc import Callable
+
 from warmroute.engines.engine import Engine
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.requests import TokenRequest
@@ -9,7 +11,8 @@ from warmroute.worker.held_blocks import HeldBlocks
 
 
 class Meter:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, on_output: Callable[[], None]) -> None:
+        self._on_output = on_output
         self.hits = HitCounter()
         self.speed = Speedometer()
         self._engine = engine
@@ -25,6 +28,7 @@ class Meter:
 
     def add(self, delta: Delta, booking: Booking, request: TokenRequest) -> None:
         """Books the delta, too."""
+        self._on_output()
         if delta.details and delta.details.prompt_ids:
             booking.prompt_tokens += len(delta.details.prompt_ids) - request.prompt_tokens
         if delta.cached_tokens is not None:

@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import traceback
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from warmroute.engines.engine import EngineDiedError
-from warmroute.protocol.channel import Channel, ChannelError
+from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError, first_line
-from warmroute.protocol.frames import CacheChange, Cancel, Failure, Rates, Resync, Submit
+from warmroute.protocol.frames import CacheChange, Cancel, Failure, Rates, Resync, Submit, Unreadable
 from warmroute.routing.feed import CacheFeed
 from warmroute.routing.load import Booking, LoadBook
 from warmroute.worker.meter import Meter
 
 _log = logging.getLogger(__name__)
+# For the next frame to leave.
+_RECEIPT_S = 0.005
 
 
 class Session:
@@ -31,6 +34,7 @@ class Session:
         # What the next Step will carry.
         self.deltas: list[Delta] = []
         self.failures: list[Failure] = []
+        self.receipts: list[int] = []
         self.cache_feed = CacheFeed()
         self.sent_rates: Rates | None = None
         self._open_stream = open_stream
@@ -55,8 +59,12 @@ class Session:
                             stream.cancel()
                     case Resync():
                         self.send_snapshot()
+                    case Unreadable(stream_id, problem):
+                        message = f"the worker cannot read this request ({problem}): it may be of an older release"
+                        self.failures.append(Failure(stream_id, Fault.UNAVAILABLE, message))
+                        self._on_change()
                     case frame:
-                        raise ChannelError(f"unexpected {type(frame).__name__}")
+                        raise self.channel.unexpected(frame)
 
     def _track(self, stream_id: int, task: asyncio.Task[None]) -> None:
         self._streams[stream_id] = task
@@ -67,6 +75,9 @@ class Session:
         booking = Booking(self.load, prompt_tokens=prompt_tokens, prefill_tokens=submit.prefill_tokens)
         self._on_change()
         try:
+            if submit.wants_receipt:
+                self.receipts.append(submit.stream_id)
+                await asyncio.sleep(_RECEIPT_S)
             async with aclosing(self._open_stream(submit)) as deltas:
                 async for delta in deltas:
                     if _is_cancelled():
@@ -85,14 +96,20 @@ class Session:
             self.failures.append(Failure(submit.stream_id, Fault.ENGINE, "the engine failed: CancelledError"))
         except RequestError as error:
             if error.fault is Fault.ENGINE:
-                _log.error("a request failed: %s", error, exc_info=error.__cause__)
+                _log_failure(error.__cause__ or error)
             self.failures.append(Failure(submit.stream_id, error.fault, str(error), error.param))
         except Exception as error:
-            _log.exception("a request failed in the engine")
+            _log_failure(error)
             self.failures.append(Failure(submit.stream_id, Fault.ENGINE, f"the engine failed: {first_line(error)}"))
         finally:
             self._meter.close(booking)
             self._on_change()
+
+
+def _log_failure(error: BaseException) -> None:
+    """Without the exception's text, which can quote the prompt. The client gets that."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    _log.error("a request failed in the engine, with %s", type(error).__name__, extra={"frames": frames})
 
 
 def _is_cancelled() -> bool:

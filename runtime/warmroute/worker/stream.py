@@ -39,6 +39,8 @@ async def stream_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) ->
         request = _continuation(request, resumed_ids)
     async with aclosing(engine.generate(request)) as outputs:
         async for output in outputs:
+            if output.prompt_scores is not None:
+                await asyncio.to_thread(answer.add_prompt_scores, output.prompt_scores)
             yield (delta := answer.add(output))
             if delta.finish_reason:
                 return

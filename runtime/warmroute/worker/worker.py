@@ -5,21 +5,26 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
 
 from warmroute.engines.engine import Engine, EngineDiedError
-from warmroute.protocol.channel import Channel, greet_frontend
+from warmroute.protocol.channel import Channel
+from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import first_line
-from warmroute.protocol.frames import HEARTBEAT_S, Load, Step
+from warmroute.protocol.frames import HEARTBEAT_S, Load, Step, Submit
+from warmroute.protocol.handshake import WrongKeyError, greet_frontend
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import Stopping, TokenRequest
 from warmroute.routing.ledger import CacheLedger
 from warmroute.routing.load import add_loads
+from warmroute.spec.commands import STUCK_TIMEOUT_S
 from warmroute.text.tokenizer import Tokenizer
 from warmroute.worker.meter import Meter
+from warmroute.worker.progress import ProgressCheck
 from warmroute.worker.session import Session
 from warmroute.worker.stream import stream_deltas
+from warmroute.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _GREETING_TIMEOUT_S = 10
@@ -38,10 +43,11 @@ def new_worker_id(name: str) -> str:
 
 
 class Worker:
-    def __init__(self, engine: Engine, worker_id: str, key: bytes) -> None:
+    def __init__(self, engine: Engine, worker_id: str, key: bytes, *, stuck_timeout_s: float = STUCK_TIMEOUT_S) -> None:
         self.engine = engine
         self.id = worker_id
-        self.meter = Meter(engine)
+        self._progress = ProgressCheck(engine, self.load, stuck_timeout_s)
+        self.meter = Meter(engine, self._progress.note_output)
         self.is_draining = False
         self._key = key
         self._tokenizer = Tokenizer(engine.card.tokenizer_json)
@@ -49,36 +55,43 @@ class Worker:
             engine.info.block_size, max_blocks=max(2 * engine.info.total_blocks, _MIN_LEDGER_BLOCKS)
         )
         self._sessions: set[Session] = set()
+        self._watchdog = Watchdog(self._progress.allowed_s)
         self._is_flush_due = False
         self._next_portion: asyncio.TimerHandle | None = None
 
     def load(self, *, without: Session | None = None) -> Load:
         return add_loads(session.load for session in self._sessions if session is not without)
 
-    async def run(self, listener: socket.socket) -> None:
-        """Serves until cancelled, or raises when the engine dies."""
+    async def run(self, listener: socket.socket, on_end: Callable[[], None] = lambda: None) -> None:
+        """Serves until cancelled, or raises when the engine dies. `on_end` comes before the wait for the engine."""
         async with asyncio.TaskGroup() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
                 tasks.create_task(self._serve(Channel(reader, writer)))
 
             tasks.create_task(self.engine.run(self._publish))
+            tasks.create_task(self._progress.run(self._probe))
             server = await asyncio.start_server(accept, sock=listener)
+            self._watchdog.start()
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
+                    self._watchdog.note_turn()
                     self._flush_soon()
             finally:
                 server.close()
+                self._watchdog.stop()
+                # At once: a stuck engine may never let go of its streams.
+                for session in self._sessions:
+                    session.channel.close()
+                on_end()
 
     async def warm_up(self) -> None:
         """The first request compiles kernels and allocates buffers. It should not be a client's."""
         if not self.engine.needs_warm_up:
             return
-        prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
         try:
-            async for _ in self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True))):
-                pass
+            await self._answer_a_trifle()
         except Exception as error:
             raise EngineDiedError(f"the engine failed its warm-up ({first_line(error)})") from error
 
@@ -90,18 +103,46 @@ class Worker:
         while self.load().streams:
             await asyncio.sleep(_DRAIN_NOTICE_S)
 
+    async def _answer_a_trifle(self) -> None:
+        prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
+        async with aclosing(self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True)))) as outputs:
+            for _ in range(2):
+                await anext(outputs, None)
+
+    async def _probe(self) -> None:
+        # An error is an answer too.
+        with suppress(Exception):
+            await self._answer_a_trifle()
+
+    def _open_stream(self, submit: Submit) -> AsyncGenerator[Delta, None]:
+        self._watchdog.note_turn()
+        return stream_deltas(self.engine, self._tokenizer, submit)
+
+    async def _keep_pulse(self, channel: Channel) -> None:
+        with channel.duplicate_socket() as pulse:
+            self._watchdog.pulses.add(pulse)
+            try:
+                await channel.wait_for_byte()
+            except OSError:
+                return
+            finally:
+                self._watchdog.pulses.remove(pulse)
+
     async def _serve(self, channel: Channel) -> None:
-        open_stream = partial(stream_deltas, self.engine, self._tokenizer)
-        session = Session(channel, open_stream, self._ledger.snapshot, self.meter, self._flush_soon)
+        session = Session(channel, self._open_stream, self._ledger.snapshot, self.meter, self._flush_soon)
         try:
             async with asyncio.timeout(_GREETING_TIMEOUT_S):
-                await greet_frontend(channel, self._key, self.id, self.engine.info, self.engine.card)
-            self._sessions.add(session)
-            session.send_snapshot()
-            await session.serve()
+                hello = await greet_frontend(channel, self._key, self.id, self.engine.info, self.engine.card)
+            if hello.is_for_pulse:
+                await self._keep_pulse(channel)
+            else:
+                self._sessions.add(session)
+                session.send_snapshot()
+                await session.serve()
+        except* WrongKeyError as errors:
+            _log.warning("refused a frontend: %s", errors.exceptions[0])
         except* OSError as errors:
-            level = logging.DEBUG if session in self._sessions else logging.WARNING
-            _log.log(level, "a frontend's connection ended: %s", errors.exceptions[0])
+            _log.debug("a frontend's connection ended: %s", first_line(errors.exceptions[0]))
         finally:
             self._sessions.discard(session)
             self._flush_soon()
@@ -134,10 +175,14 @@ class Worker:
                 draining=self.is_draining,
                 deltas=session.deltas,
                 failures=session.failures,
+                receipts=session.receipts,
                 cache_changes=changes,
                 cache_sequence=session.cache_feed.sequence,
             )
-            session.deltas, session.failures, session.sent_rates = [], [], rates
+            session.deltas, session.failures, session.receipts, session.sent_rates = [], [], [], rates
+            if session.channel.is_backed_up:
+                # That frontend has stopped reading.
+                session.channel.abort()
             session.channel.send(step)
         if self._next_portion:
             self._next_portion.cancel()

@@ -90,6 +90,7 @@ class SimEngine(Engine):
                 await asyncio.sleep(due - loop.time())
                 for job in self._scheduler.complete(batch):
                     self._outputs[job].put_nowait(job.token_ids[-1])
+                self.steps += 1
                 publish(self._scheduler.cache.take_events())
             self._has_work.clear()
 

@@ -108,7 +108,7 @@ class VllmEngine(Engine):
                 follow_events(self._events.endpoint, self._events.replay_endpoint, publish, self.empty_cache)
             )
             while not self._llm.errored:
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(0.1)
             raise EngineDiedError("vLLM's engine process died")
 
     async def empty_cache(self) -> None:
@@ -130,6 +130,7 @@ class VllmEngine(Engine):
                 pass
 
             def record(self, scheduler_stats: Any, *args: object, **kwargs: object) -> None:
+                engine.steps += 1
                 if scheduler_stats is not None:
                     engine._kv_usage = scheduler_stats.kv_cache_usage
 

@@ -7,6 +7,7 @@ from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamP
 from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
 
 from warmroute.protocol.deltas import Details, FinishReason, ToolCall
+from warmroute.protocol.errors import sendable
 
 
 class _Parser:
@@ -24,6 +25,8 @@ class _Parser:
 
     def _report(self, details: Details, reasoning: str | None, calls: list[ToolCall], *, has_ended: bool) -> None:
         self._has_called = self._has_called or bool(calls)
+        for call in calls:
+            call.name, call.arguments = call.name and sendable(call.name), sendable(call.arguments)
         details.extend(Details(reasoning or "", calls))
         if has_ended and self._parser.reasoning_parser:
             details.reasoning_tokens = self._parser.count_reasoning_tokens(self._token_ids)

@@ -8,7 +8,7 @@ from vllm import exceptions
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from warmroute.protocol.deltas import Score, Scores
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import RequestError, sendable
 from warmroute.protocol.requests import Constraint, TokenRequest
 
 # A refusal can quote a whole schema.
@@ -54,7 +54,7 @@ def as_refusal(error: Exception, request: TokenRequest, *, param: str | None = N
     """None if the fault is not the request's."""
     if not isinstance(error, exceptions.VLLMClientError | ValueError):
         return None
-    message, named = str(error)[:_MAX_MESSAGE_CHARS], getattr(error, "parameter", None)
+    message, named = sendable(str(error))[:_MAX_MESSAGE_CHARS], getattr(error, "parameter", None)
     scoring = {"logprobs": request.scoring, "prompt_logprobs": request.prompt_scoring}.get(named or "")
     if scoring:
         named = scoring.param

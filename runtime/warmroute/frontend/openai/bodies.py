@@ -3,8 +3,9 @@
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
-from warmroute.frontend.limits import MAX_JSON_VALUES
+from warmroute.frontend.limits import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from warmroute.frontend.openai.unsupported import check_unknown
 from warmroute.protocol.errors import Fault, RequestError
 
@@ -33,6 +34,9 @@ class Body(Lenient):
     def parse(cls, raw: bytes) -> Self:
         if len(raw) > MAX_JSON_VALUES and sum(map(raw.count, b",[{")) > MAX_JSON_VALUES:
             raise RequestError(f"the body has over {MAX_JSON_VALUES} JSON values: shorten it", fault=Fault.TOO_LARGE)
+        # Inside a string, the quote would be escaped.
+        if len(raw) > MAX_JSON_OBJECTS and raw.count(b'{"') > MAX_JSON_OBJECTS:
+            raise RequestError(f"the body has over {MAX_JSON_OBJECTS} JSON objects: shorten it", fault=Fault.TOO_LARGE)
         try:
             body = cls.model_validate_json(raw)
         except ValidationError as error:
@@ -41,10 +45,15 @@ class Body(Lenient):
         return body
 
 
+def _progress(problem: ErrorDetails) -> tuple[int, list[int], bool]:
+    indexes = [part for part in problem["loc"] if isinstance(part, int)]
+    return len(problem["loc"]), indexes, not problem["type"].endswith("_type")
+
+
 def _explain(error: ValidationError) -> RequestError:
     # A union reports once for each of its members. The one that got furthest is the one that was meant.
     problems = error.errors(include_url=False, include_input=False)
-    problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    problem = max(problems, key=_progress)
     if not problem["loc"]:
         return RequestError(f"the body must be a JSON object: {problem['msg']}")
     parts = [

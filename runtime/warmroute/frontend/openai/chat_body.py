@@ -28,8 +28,7 @@ class NamedTool(Lenient):
 
 class ChatBody(GenerationBody, Conversation):
     max_tokens: Count | None = Field(None, ge=1)
-    max_completion_tokens: Count | None = Field(None, ge=1)
-    """With neither limit, the answer can fill the context."""
+    """With no limit, the answer can fill the context."""
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
@@ -57,7 +56,10 @@ class ChatBody(GenerationBody, Conversation):
         tool_choice = self._tool_choice(card, request.constraint)
         guessed_ids = []
         if self.is_for_worker(card):
-            guessed_ids = self.guessed_ids()
+            if not self._truncation(card):
+                chars = sum(len(text) for message in self.messages for text in message_texts(message))
+                encoder.check_length(chars, param="messages")
+            guessed_ids = self.guessed_ids(card.context_tokens)
             request = replace(request, chat=Chat(self._for_worker(card, tool_choice, self.history()), len(guessed_ids)))
         else:
             text = self.render(encoder, shows_tools=tool_choice != "none" or not card.hides_unused_tools)

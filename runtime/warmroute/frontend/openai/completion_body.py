@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 from warmroute.frontend.openai.bodies import Count, List
 from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
 from warmroute.frontend.order import Prompt, for_model
-from warmroute.frontend.prompts import PromptEncoder
+from warmroute.frontend.prompts import PromptEncoder, Truncation
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import Scoring
 
@@ -28,32 +28,37 @@ class CompletionBody(GenerationBody):
     def choices(self) -> int:
         return self.n * len(self._given())
 
+    @property
+    def is_echo_alone(self) -> bool:
+        return self.max_tokens == 0 and not self.max_completion_tokens
+
     def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
-        if self.max_tokens == 0 and not self.echo:
+        if self.is_echo_alone and not self.echo:
             raise RequestError("max_tokens is 0: ask for at least 1, or add echo", param="max_tokens")
         # An engine scores a prompt only on its way to a first token.
-        asked = check_max_tokens(self.max_tokens or 1, encoder.card, param="max_tokens")
-        request = self._request(encoder, _DEFAULT_MAX_TOKENS if self.max_tokens is None else asked)
+        param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        asked = check_max_tokens(getattr(self, param) or 1, encoder.card, param=param)
+        request = self._request(encoder, _DEFAULT_MAX_TOKENS if getattr(self, param) is None else asked)
         if self.logprobs is not None:
             scoring = Scoring(self.logprobs, "logprobs")
             of_echo = Scoring(self.logprobs, "echo") if self.echo else None
             request = replace(request, scoring=scoring, prompt_scoring=request.prompt_scoring or of_echo)
-        prompts = []
+        prompts, truncation = [], self._truncation(encoder.card)
         for given in self._given():
-            token_ids = self._encode(given, encoder)
+            token_ids = self._encode(given, encoder, truncation)
             choices = self._choices(for_model(replace(request, token_ids=token_ids), encoder.card, param="prompt"))
-            if not self.echo or self.return_token_ids:
-                prompts.append(Prompt(choices))
-            else:
-                prompts.append(Prompt(choices, echo=given if isinstance(given, str) else encoder.decode(token_ids)))
+            echo = ""
+            if self.echo and not self.return_token_ids:
+                is_cut = truncation and len(token_ids) == truncation.kept_tokens
+                echo = given if isinstance(given, str) and not is_cut else encoder.decode(token_ids)
+            prompts.append(Prompt(choices, echo=echo))
         return prompts
 
     def _given(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_batch else [self.prompt]
 
-    def _encode(self, prompt: str | list[int], encoder: PromptEncoder) -> list[int]:
-        truncation = self._truncation(encoder.card)
+    def _encode(self, prompt: str | list[int], encoder: PromptEncoder, truncation: Truncation | None) -> list[int]:
         if isinstance(prompt, str):
             special = self.add_special_tokens
             return encoder.encode(prompt, add_special_tokens=special, param="prompt", truncation=truncation)

@@ -33,7 +33,7 @@ class CompletionFormat(Format[CompletionBody]):
     def _choice(self, piece: Piece) -> replies.CompletionChoice:
         body, details = self._body, piece.details
         # With 0, the one token that the engine had to make is not shown.
-        is_shown = body.max_tokens != 0
+        is_shown = not body.is_echo_alone
         choice = replies.CompletionChoice(
             index=piece.index, text=piece.text if is_shown else "", logprobs=None, finish_reason=piece.finish_reason
         )

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, with_config
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from warmroute.frontend.limits import MAX_MESSAGES, MAX_TOOLS_CHARS
+from warmroute.frontend.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOOLS_CHARS
 from warmroute.frontend.openai.bodies import Lenient, List
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.card import ModelCard
@@ -60,34 +60,43 @@ class Function(Lenient):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
-    def as_tool(self) -> dict[str, Any]:
+    def as_tool(self, *, defer_loading: bool | None = None) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": function | ({} if self.strict is None else {"strict": self.strict})}
+        is_deferred = defer_loading if self.defer_loading is None else self.defer_loading
+        function |= _given(strict=self.strict, defer_loading=is_deferred)
+        return {"type": "function", "function": function, **_given(defer_loading=defer_loading)}
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 class Tool(Lenient):
     type: Literal["function"] = "function"
     function: Function
+    defer_loading: bool | None = None
 
 
 class Conversation(Lenient):
     messages: Annotated[List[Message], Field(max_length=MAX_MESSAGES)]
-    tools: List[Tool] = []
-    functions: List[Function] = []
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
+    functions: Annotated[List[Function], Field(max_length=MAX_TOOLS)] = []
     """The older form of tools. A call then comes back as function_call."""
     add_generation_prompt: bool | None = None
     """True unless the final message is continued."""
     continue_final_message: bool = False
     documents: List[dict[str, str]] | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:
         if self.tools and self.functions:
             raise RequestError("tools and functions are two forms of one thing: send tools alone", param="functions")
-        tools = [function.as_tool() for function in self.functions or [tool.function for tool in self.tools]]
+        tools = [function.as_tool() for function in self.functions]
+        tools += [tool.function.as_tool(defer_loading=tool.defer_loading) for tool in self.tools]
         if tools and (chars := len(to_json(tools))) > MAX_TOOLS_CHARS:
             param = "functions" if self.functions else "tools"
             raise RequestError(f"{param} have {chars} characters: they can have {MAX_TOOLS_CHARS}", param=param)
@@ -96,6 +105,8 @@ class Conversation(Lenient):
     def is_for_worker(self, card: ModelCard) -> bool:
         """Whether the worker has to render it."""
         media = next(filter(None, (media_type(part) for each in self.messages for part in content_parts(each))), None)
+        if media == "text":
+            raise RequestError('a content part has no type: add "type": "text"', param="messages")
         if media and not card.takes_media:
             raise RequestError(f"this model cannot read content of type {media[:100]!r}: send text", param="messages")
         return bool(media) or card.renders_chats
@@ -144,8 +155,8 @@ class Conversation(Lenient):
                 messages[-1] |= {"role": "tool", "tool_call_id": call_id}
         return messages
 
-    def guessed_ids(self) -> list[int]:
-        return guessed_ids(self._parts())
+    def guessed_ids(self, max_tokens: int) -> list[int]:
+        return guessed_ids(self._parts(), max_tokens)
 
     def _parts(self) -> Iterator[tuple[bytes, bool]]:
         yield to_json([self.offered_tools, self.documents, self.chat_template_kwargs]), False

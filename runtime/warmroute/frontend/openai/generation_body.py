@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from warmroute.frontend import limits
 from warmroute.frontend.openai.bodies import Body, Count, Lenient, List
@@ -42,7 +42,8 @@ class GenerationBody(Body, Constrained):
     """Requests with different salts share no cached prefix."""
     truncate_prompt_tokens: Count | None = Field(None, ge=-1)
     """Keeps only so many of the prompt's tokens. -1 keeps as many as leave room for one more."""
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None
+    """The side that is cut. By default the left, but for a BOS that the tokenizer added."""
 
     n: Count = Field(1, ge=1)
     temperature: float | None = Field(None, ge=0)
@@ -53,11 +54,13 @@ class GenerationBody(Body, Constrained):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: float | None = Field(None, gt=0)
     seed: _Int64 | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    allowed_token_ids: Annotated[List[int], Field(min_length=1)] | None = None
+    logit_bias: dict[int, Annotated[float, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))]] | None = None
+    allowed_token_ids: Annotated[List[int], Field(min_length=1, max_length=1 << 19)] | None = None
     bad_words: Annotated[List[_Stop], _Listed] | None = None
     thinking_token_budget: Count | None = Field(None, ge=-1)
 
+    max_completion_tokens: Count | None = Field(None, ge=1)
+    """Goes before max_tokens."""
     min_tokens: Count = Field(0, ge=0)
     ignore_eos: bool = False
     stop: _Stop | Annotated[List[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)] = []

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -21,6 +22,7 @@ from warmroute.frontend.openai.responses import (
     json_response,
     request_id,
 )
+from warmroute.frontend.stream import Piece
 from warmroute.protocol.errors import RequestError
 
 # About what a token with its logprobs takes in an answer.
@@ -56,8 +58,7 @@ async def whole_answer(request: Request, exchange: Exchange, answer_format: Form
     with closing(exchange):
         worker_id = await exchange.start()
     pieces = exchange.whole()
-    scored_tokens = sum(len(p.details.scores) + len(p.details.prompt_scores or ()) for p in pieces if p.details)
-    answer = await sized_call(scored_tokens * _SCORED_TOKEN_BYTES, lambda: answer_format.whole(pieces))
+    answer = await sized_call(_scored_bytes(pieces), lambda: answer_format.whole(pieces))
     return json_response(request, answer, headers={WORKER_HEADER: worker_id})
 
 
@@ -76,7 +77,11 @@ async def streamed_answer(request: Request, exchange: Exchange, answer_format: F
         opening = _events(answer_format.opening_chunks())
         try:
             async for pieces in exchange.pieces():
-                events = opening + _events(map(answer_format.chunk, pieces))
+                chunks = map(answer_format.chunk, pieces)
+                if any(piece.details for piece in pieces):
+                    events = opening + await sized_call(_scored_bytes(pieces), partial(_events, chunks))
+                else:
+                    events = opening + _events(chunks)
                 opening = b""
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         except RequestError as error:
@@ -85,6 +90,11 @@ async def streamed_answer(request: Request, exchange: Exchange, answer_format: F
         else:
             ending = _events(answer_format.closing_chunks()) + b"data: [DONE]\n\n"
     await send({"type": "http.response.body", "body": ending})
+
+
+def _scored_bytes(pieces: Iterable[Piece]) -> int:
+    details = [piece.details for piece in pieces if piece.details]
+    return _SCORED_TOKEN_BYTES * sum(len(each.scores) + len(each.prompt_scores or ()) for each in details)
 
 
 def _events(chunks: Iterable[object]) -> bytes:

@@ -60,7 +60,7 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
         body, body_bytes = await read(request, body_type)
         identity = request_id(request, body.request_id)
         model = fleet.find_model(body.model)
-        exchange = Exchange(model, body, body_bytes)
+        exchange = Exchange(model, body, body_bytes, identity)
         answer_format = format_type(body, exchange, model.name, identity)
         return Reply(
             request, partial(streamed_answer if body.stream else whole_answer, request, exchange, answer_format)
@@ -70,7 +70,7 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
         model = fleet.find_model(body.model)
 
         async def answer(send: Send) -> Response:
-            return json_response(request, await body.answer(model, body_bytes))
+            return json_response(request, await body.answer(model, body_bytes, request_id(request)))
 
         return Reply(request, answer)
 

@@ -19,7 +19,7 @@ class JsonSchema(Lenient):
 
 
 class ResponseFormat(Lenient):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
 
     def constraints(self) -> list[Constraint]:
@@ -52,7 +52,7 @@ class StructuredOutputs(Lenient):
 
 
 class Constrained(Lenient):
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None

@@ -28,12 +28,12 @@ class TokenizeBody(Body, Conversation):
     """True for a prompt, and false for messages."""
     return_token_strs: bool = False
 
-    async def answer(self, model: ServedModel, body_bytes: int) -> Tokenized:
+    async def answer(self, model: ServedModel, body_bytes: int, request_id: str) -> Tokenized:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either a prompt or messages", param="prompt")
         encoder = await model.encoder(body_bytes)
         if self.messages and self.is_for_worker(encoder.card):
-            with closing(Exchange(model, _Rendering(self), body_bytes)) as exchange:
+            with closing(Exchange(model, _Rendering(self), body_bytes, request_id)) as exchange:
                 await exchange.start()
             encoder, token_ids = exchange.encoder, exchange.streams[0].prompt_ids
         else:
@@ -74,7 +74,7 @@ class _Rendering:
 class DetokenizeBody(Body):
     tokens: List[StrictInt]
 
-    async def answer(self, model: ServedModel, body_bytes: int) -> Detokenized:
+    async def answer(self, model: ServedModel, body_bytes: int, request_id: str) -> Detokenized:
         encoder = await model.encoder(body_bytes)
 
         def decode() -> str:

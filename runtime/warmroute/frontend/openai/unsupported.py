@@ -17,19 +17,23 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "length_penalty": ((1,), _NO_BEAMS),
     "chat_template": (_NOTHING, "give the workers --chat-template"),
     "modalities": ((["text"],), "answers are text"),
+    "structural_tag": (_NOTHING, "send it in structured_outputs"),
+    "web_search_options": ((), _LEAVE_OUT),
     "typical_p": ((1,), _LEAVE_OUT),
     **dict.fromkeys(
         ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern", "guided_whitespace_pattern"),
         (_NOTHING, _FOR_ALL),
     ),
     # Unknown only to /v1/completions.
-    **dict.fromkeys(("tools", "functions", "top_logprobs"), (_NOTHING, "it belongs to /v1/chat/completions")),
+    **dict.fromkeys(
+        ("tools", "tool_choice", "functions", "function_call", "top_logprobs"),
+        ((*_NOTHING, "none", "auto"), "it belongs to /v1/chat/completions"),
+    ),
     **dict.fromkeys(
         (  # noqa: SIM905
             "audio ec_transfer_params kv_transfer_params logits_processors logprob_token_ids media_io_kwargs "
             "mm_processor_kwargs prompt_embeds repetition_detection return_prompt_text return_token_offsets "
-            "return_weight_versions routed_experts_prompt_start suffix verbosity vllm_xargs watermarking "
-            "web_search_options"
+            "return_weight_versions routed_experts_prompt_start suffix verbosity vllm_xargs watermarking"
         ).split(),
         (_NOTHING, _LEAVE_OUT),
     ),

@@ -22,11 +22,16 @@ class Generation:
     """Whoever starts it must close it."""
 
     def __init__(
-        self, model: ServedModel, order: GenerationOrder, request_bytes: int, seedless: MutableSet[PromptEncoder]
+        self,
+        model: ServedModel,
+        order: GenerationOrder,
+        request_bytes: int,
+        request_id: str,
+        seedless: MutableSet[PromptEncoder],
     ) -> None:
         self._order = order
         self._seedless = seedless
-        self._exchange = Exchange(model, order, request_bytes)
+        self._exchange = Exchange(model, order, request_bytes, request_id)
         self._is_out_of_time = False
         self._deadline: float | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -84,7 +84,7 @@ class GenerationService:
         order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=False))
         worker_id, batch = None, BatchedGenerationResponse()
         if order.choices:
-            with closing(Generation(model, order, size, self._seedless)) as generation:
+            with closing(Generation(model, order, size, call.id, self._seedless)) as generation:
                 worker_id = await generation.start()
             batch = await generation.whole()
         await call.open(model.name, worker_id)
@@ -92,7 +92,7 @@ class GenerationService:
 
     async def _generate_stream(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
         order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=True))
-        with closing(Generation(model, order, size, self._seedless)) as generation:
+        with closing(Generation(model, order, size, call.id, self._seedless)) as generation:
             await call.open(model.name, await generation.start())
             async with aclosing(generation.stream()) as responses:
                 async for response in responses:

@@ -1,0 +1,1 @@
+"""A fleet of real processes under load, and the faults that it must serve through."""

@@ -1,0 +1,147 @@
+"""Each fault breaks something and mends it. One to a worker and one to etcd can overlap."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from random import Random
+
+from e2e.chaos.rig import WORKERS
+from e2e.harness.host import wait_until
+
+# A frontend moves a silent worker's streams after 4 s.
+_FREEZES_S = (4.5, 6)
+
+
+def _replace(rig, numbers, signal_number, status):
+    for number in numbers:
+        rig.workers[number].popen.send_signal(signal_number)
+    for number in numbers:
+        assert rig.workers[number].popen.wait(60) == status, rig.workers[number].stderr
+        rig.start_worker(number)
+
+
+def _suspend(process, seconds):
+    process.popen.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.popen.send_signal(signal.SIGCONT)
+
+
+def _shut(valve, seconds):
+    valve.is_open = False
+    time.sleep(seconds)
+    valve.is_open = True
+
+
+def kill_a_worker(rig, dice):
+    _replace(rig, [dice.randrange(WORKERS)], signal.SIGKILL, -signal.SIGKILL)
+
+
+def kill_several_workers(rig, dice):
+    _replace(rig, dice.sample(range(WORKERS), dice.randint(2, WORKERS)), signal.SIGKILL, -signal.SIGKILL)
+
+
+def drain_a_worker(rig, dice):
+    _replace(rig, [dice.randrange(0, WORKERS, 2)], signal.SIGTERM, 0)
+
+
+def have_a_worker_hand_over(rig, dice):
+    _replace(rig, [dice.randrange(1, WORKERS, 2)], signal.SIGTERM, 0)
+
+
+def jam_an_engine(rig, dice):
+    _replace(rig, [dice.randrange(WORKERS)], signal.SIGUSR1, 1)
+
+
+def freeze_a_worker(rig, dice):
+    _suspend(dice.choice(rig.workers), dice.uniform(*_FREEZES_S))
+
+
+def pause_a_worker(rig, dice):
+    _suspend(dice.choice(rig.workers), dice.uniform(0.5, 3))
+
+
+def drop_a_workers_packets(rig, dice):
+    _shut(dice.choice(rig.worker_valves), dice.uniform(*_FREEZES_S))
+
+
+def restart_a_frontend(rig, dice):
+    number = dice.randrange(2)
+    assert rig.frontends[number].end(signal.SIGTERM, 60) == 0, rig.frontends[number].stderr
+    rig.start_frontend(number)
+
+
+def kill_an_etcd_member(rig, dice):
+    rig.etcd.kill(numbers := [dice.randrange(3)])
+    time.sleep(dice.uniform(1, 5))
+    rig.etcd.start(numbers)
+
+
+def freeze_an_etcd_member(rig, dice):
+    _suspend(dice.choice(rig.etcd.members), dice.uniform(2, 8))
+
+
+def take_etcd_away(rig, dice):
+    rig.etcd.kill()
+    time.sleep(dice.uniform(1, 12))
+    rig.etcd.start()
+
+
+def empty_etcd(rig, dice):
+    rig.etcd.kill()
+    rig.etcd.start(empty=True)
+
+
+def revoke_every_lease(rig, dice):
+    for lease in rig.etcd.ctl("lease", "list").splitlines()[1:]:
+        # One may have run out meanwhile.
+        with suppress(AssertionError):
+            rig.etcd.ctl("lease", "revoke", lease)
+
+
+def compact_behind_the_frontends_backs(rig, dice):
+    rig.etcd_valve.is_open = False
+    time.sleep(dice.uniform(1, 7))
+    rig.etcd.compact()
+    rig.etcd_valve.is_open = True
+
+
+OF_WORKERS = [
+    kill_a_worker,
+    kill_several_workers,
+    drain_a_worker,
+    have_a_worker_hand_over,
+    jam_an_engine,
+    freeze_a_worker,
+    pause_a_worker,
+    drop_a_workers_packets,
+]
+OF_ETCD = [
+    kill_an_etcd_member,
+    freeze_an_etcd_member,
+    take_etcd_away,
+    empty_etcd,
+    revoke_every_lease,
+    compact_behind_the_frontends_backs,
+]
+
+
+def inject(rig, seed, rounds, of_processes=(*OF_WORKERS, restart_a_frontend)):
+    """A round has each fault once, in an order that the seed decides. Returns how many there were."""
+
+    def run(faults, dice, settle):
+        for _ in range(rounds):
+            for fault in dice.sample(faults, len(faults)):
+                print(f"{time.strftime('%X')} {fault.__name__}\n", end="", flush=True)
+                fault(rig, dice)
+                settle()
+                time.sleep(dice.uniform(0.5, 2.5))
+
+    with ThreadPoolExecutor() as pool:
+        runs = [
+            pool.submit(run, of_processes, Random(seed), rig.wait_until_whole),
+            pool.submit(run, OF_ETCD, Random(seed + 1), lambda: wait_until(rig.etcd.is_healthy, "etcd", 60)),
+        ]
+        for each in runs:
+            each.result()
+    return rounds * (len(of_processes) + len(OF_ETCD))

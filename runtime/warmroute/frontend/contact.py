@@ -1,0 +1,85 @@
+"""A frontend's connections to one worker, and whether that worker still speaks."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from warmroute.frontend.dispatcher import Dispatcher
+from warmroute.frontend.served_model import ServedModel
+from warmroute.protocol.channel import Channel
+from warmroute.protocol.errors import first_line
+from warmroute.protocol.frames import Step
+from warmroute.protocol.incidents import Incident, report
+from warmroute.routing.workers import WorkerState
+
+_log = logging.getLogger(__name__)
+# Silence is counted in checks and not timed, so that a pause of the frontend's own is not held against a worker.
+CHECK_S = 0.25
+# After 1.5 s a worker gets no new requests, and after 4 s its streams move.
+_QUIET_CHECKS = 6
+_FROZEN_CHECKS = 16
+
+
+class Contact:
+    def __init__(self, model: ServedModel, worker: WorkerState, host: str, channel: Channel, pulse: Channel) -> None:
+        """`pulse` has a byte now and then while the worker is alive but too busy to send frames."""
+        self.host = host
+        self._model = model
+        self._worker = worker
+        self._channel = channel
+        self._pulse = pulse
+        self._checks_since_frame = 0
+        self._checks_since_sign = 0
+
+    def check(self) -> None:
+        self._checks_since_frame += 1
+        self._checks_since_sign += 1
+        if self._checks_since_frame > _QUIET_CHECKS and not self._worker.is_silent:
+            _log.debug("worker %s is silent: it gets no requests until it speaks", self._worker.id)
+            self._worker.is_silent = True
+            self._model.workers_changed()
+        if self._checks_since_sign > _FROZEN_CHECKS:
+            self._channel.abort()
+
+    async def listen(self, dispatcher: Dispatcher) -> None:
+        """Until the worker is lost."""
+        dispatcher.attach(self._worker, self._channel)
+        self._model.workers_changed()
+        _log.info("worker %s joined %s", self._worker.id, self._model.name)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._feel_pulse())
+                await self._read_steps(dispatcher)
+        except* OSError as errors:
+            self._report_loss(first_line(errors.exceptions[0]))
+        finally:
+            dispatcher.detach(self._worker)
+            self._model.workers_changed()
+
+    async def _read_steps(self, dispatcher: Dispatcher) -> None:
+        worker = self._worker
+        while True:
+            step = await self._channel.expect(Step)
+            self._checks_since_frame = self._checks_since_sign = 0
+            was_accepting = worker.is_accepting
+            dispatcher.receive(worker, step)
+            if worker.is_accepting != was_accepting:
+                self._model.workers_changed()
+
+    async def _feel_pulse(self) -> None:
+        with suppress(OSError):
+            while True:
+                await self._pulse.wait_for_byte()
+                self._checks_since_sign = 0
+
+    def _report_loss(self, cause: str) -> None:
+        fields = {"worker": self._worker.id, "model": self._model.name, "streams": self._worker.own_streams}
+        if self._checks_since_sign > _FROZEN_CHECKS:
+            message = "worker {worker} of {model} has been silent for {seconds:g} s: moving its {streams} streams"
+            report(Incident.WORKER_FROZEN, message, level=logging.WARNING, seconds=_FROZEN_CHECKS * CHECK_S, **fields)
+        elif self._worker.draining:
+            message = "worker {worker} has left {model}, and handed over {streams} streams"
+            report(Incident.WORKER_LEFT, message, level=logging.INFO, **fields)
+        else:
+            message = "lost worker {worker} of {model} ({cause}): moving its {streams} streams"
+            report(Incident.WORKER_LOST, message, level=logging.WARNING, cause=cause, **fields)

@@ -1,0 +1,36 @@
+"""The faults that a process recovers from. Each has a count and one log line. docs/failure-modes.md lists them."""
+
+import logging
+from enum import StrEnum, auto
+
+from prometheus_client import Counter
+
+_log = logging.getLogger(__name__)
+
+
+class Incident(StrEnum):
+    WORKER_LOST = auto()
+    WORKER_FROZEN = auto()
+    WORKER_LEFT = auto()
+    WORKER_UNREACHABLE = auto()
+    STREAM_RESTARTED = auto()
+    STREAM_ISOLATED = auto()
+    STREAM_FAILED = auto()
+    OVERLOAD = auto()
+    ENGINE_STUCK = auto()
+    ETCD_UNREACHABLE = auto()
+    LEASE_LOST = auto()
+    BAD_RECORD = auto()
+    BAD_FRAME = auto()
+
+
+INCIDENTS = Counter("warmroute_incidents", "Faults that this process has met", ["kind"], registry=None)
+for _kind in Incident:
+    # An alert on an increase misses a series that starts at 1.
+    INCIDENTS.labels(_kind)
+
+
+def report(kind: Incident, message: str, *, level: int = logging.WARNING, **fields: object) -> None:
+    """The message is a format string of ours, and names the fields. No field may hold a client's prompt."""
+    INCIDENTS.labels(kind).inc()
+    _log.log(level, "%s", message.format(**fields), extra={"fields": {"incident": kind, **fields}})
