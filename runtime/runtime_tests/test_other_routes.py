@@ -6,7 +6,8 @@ import pytest
 
 from runtime_tests.chats import HELLO
 from runtime_tests.stack import EOS, Puppet, Stack, sim, until
-from warmroute.cli.arguments import UsageError, parse_arguments
+from warmroute.cli.arguments import parse_arguments
+from warmroute.cli.grammar import UsageError
 
 
 async def test_tokenize_gives_the_ids_that_an_engine_gets_and_detokenize_the_text(stack):

@@ -2,15 +2,15 @@
 
 import argparse
 import difflib
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from warmroute import __version__
 from warmroute.cli import values
-from warmroute.engines.flags import count, duration
-from warmroute.engines.sim.scheduler import Hardware
+from warmroute.cli.grammar import Parser
+from warmroute.cli.simulate_grammar import add_simulation
+from warmroute.engines.flags import duration
 
 _POLICIES = ("kv", "round-robin", "least-loaded", "random")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -23,51 +23,19 @@ out=ENGINE       vllm, transformers, sim, pytok:FILE, or auto (the default): vll
 Arguments after -- go to the engine. Each flag has a variable too, such as WARMROUTE_HTTP_PORT."""
 
 
-class UsageError(Exception):
-    pass
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
-        self.flags: list[str] = []
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see `{self.prog} --help`")
-
-    def flag(self, name: str, *aliases: str, help: str, default: str | None = None, **options: Any) -> None:
-        """A flag that falls back on its WARMROUTE_* variable, whose value is checked in the same way."""
-        variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
-        help += f" (default: {default})" if default else ""
-        self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
-        self.flags += [name, *aliases]
-
-    def switch(self, name: str, *, help: str) -> None:
-        self.add_argument(name, help=help, action="store_true")
-        self.flags.append(name)
-
-    def choice(self, name: str, choices: Sequence[str], *, help: str, default: str | None) -> None:
-        def check(value: str) -> str:
-            if value not in choices:
-                raise argparse.ArgumentTypeError(f"{value!r} is not one of {', '.join(choices)}")
-            return value
-
-        self.flag(name, help=help, default=default, type=check, metavar="|".join(choices))
-
-
-def _add_host(command: _Parser) -> None:
+def _add_host(command: Parser) -> None:
     command.flag("--host", help="the address to listen on", default="127.0.0.1")
 
 
-def _add_grpc_port(command: _Parser, default: str) -> None:
+def _add_grpc_port(command: Parser, default: str) -> None:
     command.flag("--grpc-port", help=f"serve TGIS's gRPC API too (default: {default})", type=values.port, metavar="N")
 
 
-def _add_etcd(command: _Parser, default: str) -> None:
+def _add_etcd(command: Parser, default: str) -> None:
     command.flag("--etcd", help="etcd's endpoints, with commas between", default=default, metavar="URLS")
 
 
-def _add_pod_settings(command: _Parser) -> None:
+def _add_pod_settings(command: Parser) -> None:
     _add_etcd(command, "http://warmroute-etcd.warmroute.svc:2379")
     command.flag(
         "--etcd-secret", help="a Secret, in each resource's namespace, with etcd's credentials", metavar="NAME"
@@ -80,44 +48,13 @@ def _add_pod_settings(command: _Parser) -> None:
         )
 
 
-def _add_simulation(command: _Parser) -> None:
-    command.add_argument("trace", metavar="TRACE", help="a trace in Mooncake's format, or chat, agents, rag or unique")
-    whole: dict[str, Any] = {"type": count, "metavar": "N"}
-    several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}
-    command.flag("--workers", help="how many workers", default="8", **whole)
-    command.flag("--speed", help="multiplies the rate of requests; several values give a curve", **several)
-    command.flag("--requests", help="replay only the first N (default: a whole trace, 5 min of a workload)", **whole)
-    command.flag("--policy", help="the policies to compare (default: all)", type=values.names, metavar="NAME,...")
-    command.flag("--target", help="search for a limit, such as ttft_p90=2", type=values.latency_target, metavar="LIMIT")
-    command.choice(
-        "--search", ("load", "workers"), help="the highest load (the default) or fewest workers", default=None
-    )
-    command.switch("--json", help="print JSON, not a table")
-    command.flag("--plot", help="draw the results in a .png, .svg or .pdf file", type=Path, metavar="FILE")
-    command.flag("--seed", help="for the built-in workloads, and for ties", default="0", type=int, metavar="N")
-    command.flag("--trace-block-size", help="the tokens that one of a trace's hash_ids covers", default="512", **whole)
-    command.flag("--worker-speeds", help="for mixed GPUs: workers take these speeds in turn", **several)
-    command.flag("--cache-tokens", help="a worker's KV cache", default=str(Hardware.cache_tokens), **whole)
-    command.flag("--block-size", help="smaller blocks take longer to simulate", default="64", **whole)
-    command.flag("--max-num-seqs", help="the requests in a step", default=str(Hardware.max_running), **whole)
-    command.flag(
-        "--max-num-batched-tokens", help="the tokens in a step", default=str(Hardware.max_batch_tokens), **whole
-    )
-    for name, meaning, default in (
-        ("--step-ms", "a step's fixed time", Hardware.rates.step_s * 1e3),
-        ("--prefill-us-per-token", "added for each prompt token computed", Hardware.rates.prefill_token_s * 1e6),
-        ("--kv-ns-per-token", "added for each token attended to", Hardware.rates.held_token_s * 1e9),
-    ):
-        command.flag(name, help=meaning, default=f"{default:g}", type=duration, metavar="X")
-
-
-def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
-    parser = _Parser(prog="warmroute", description="LLM serving that routes each request to its cached prefix.")
+def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="warmroute", description="LLM serving that routes each request to its cached prefix.")
     parser.add_argument("--version", action="version", version=f"warmroute {__version__}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=_Parser)
-    commands: dict[str, _Parser] = {}
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=Parser)
+    commands: dict[str, Parser] = {}
 
-    def command(name: str, summary: str, **options: Any) -> _Parser:
+    def command(name: str, summary: str, **options: Any) -> Parser:
         commands[name] = subparsers.add_parser(name, help=summary, description=summary, **options)
         return commands[name]
 
@@ -175,7 +112,7 @@ def build_parser() -> tuple[_Parser, dict[str, _Parser]]:
     render.add_argument("file", type=Path, metavar="FILE")
     _add_pod_settings(render)
 
-    _add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
+    add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
 
     for name in ("up", "run", "operator"):
         commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")

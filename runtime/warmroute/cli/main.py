@@ -6,7 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from warmroute.cli.arguments import UsageError, parse_arguments
+from warmroute.cli.arguments import parse_arguments
+from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import configure_logging, say
 from warmroute.protocol.log_lines import ERROR_PREFIX
 

@@ -20,7 +20,7 @@ from warmroute.bench.scenario import BuiltIn, Scenario
 from warmroute.bench.search import fewest_workers, highest_speed
 from warmroute.bench.traces import read_mooncake
 from warmroute.bench.workloads import WORKLOADS
-from warmroute.cli.arguments import UsageError
+from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import printable, say
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 
 from warmroute.engines.engine import Engine, EngineDiedError
 from warmroute.protocol.frames import HEARTBEAT_S, Load
@@ -31,7 +30,7 @@ class ProgressCheck:
         token_s = _CPU_PREFILL_TOKEN_S if self._engine.accelerator == "cpu" else _PREFILL_TOKEN_S
         return self._timeout_s + token_s * self._load().queued_prefill_tokens
 
-    async def run(self, probe: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, probe: Callable[[], Coroutine[None, None, None]]) -> None:
         """Ends only by raising. `probe` has the engine answer a tiny request."""
         steps = self._engine.steps
         while True:
@@ -44,11 +43,17 @@ class ProgressCheck:
                 continue
             if load.streams == load.prefilling_streams:
                 # These may be waiting for something else, such as an image or a grammar.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_PROBE_SHARE * self._timeout_s):
-                        await probe()
-                    self._idle_s = 0
+                await self._try(probe)
             if self._idle_s and steps == self._engine.steps:
                 message = "the engine has had work and made no token for {seconds:.0f} s: exiting"
                 report(Incident.ENGINE_STUCK, message, level=logging.ERROR, seconds=self._idle_s)
                 raise EngineDiedError("the engine is stuck, or needs a longer --stuck-timeout")
+
+    async def _try(self, probe: Callable[[], Coroutine[None, None, None]]) -> None:
+        # Not under a timeout, which a stuck engine could ignore.
+        task = asyncio.create_task(probe())
+        try:
+            await asyncio.wait([task], timeout=_PROBE_SHARE * self._timeout_s)
+        finally:
+            if not task.cancel():
+                self._idle_s = 0

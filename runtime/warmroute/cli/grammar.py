@@ -1,0 +1,38 @@
+"""The parser that every command's flags are declared on."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+
+class UsageError(Exception):
+    pass
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.flags: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+    def flag(self, name: str, *aliases: str, help: str, default: str | None = None, **options: Any) -> None:
+        """A flag that falls back on its WARMROUTE_* variable, whose value is checked in the same way."""
+        variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
+        help += f" (default: {default})" if default else ""
+        self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
+        self.flags += [name, *aliases]
+
+    def switch(self, name: str, *, help: str) -> None:
+        self.add_argument(name, help=help, action="store_true")
+        self.flags.append(name)
+
+    def choice(self, name: str, choices: Sequence[str], *, help: str, default: str | None) -> None:
+        def check(value: str) -> str:
+            if value not in choices:
+                raise argparse.ArgumentTypeError(f"{value!r} is not one of {', '.join(choices)}")
+            return value
+
+        self.flag(name, help=help, default=default, type=check, metavar="|".join(choices))
