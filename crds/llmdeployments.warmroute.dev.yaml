@@ -57,7 +57,8 @@ spec:
           spec:
             properties:
               model:
-                description: A Hugging Face model id, or a folder. With the sim engine, sim is a built-in model.
+                description: A Hugging Face model id, or a folder. For the sim engine, sim is built in. For pystr it is only
+                  a name.
                 maxLength: 1024
                 minLength: 1
                 type: string
@@ -73,12 +74,26 @@ spec:
                 description: The name that clients use. By default the model.
               engine:
                 default: auto
-                description: auto, vllm, transformers, sim or pytok:FILE. In a cluster auto is vllm.
+                description: auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE. In a cluster auto
+                  is vllm.
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: use auto, vllm, transformers, sim or pytok:FILE
-                  rule: self.matches('^(auto|vllm|transformers|sim|pytok:.+)$')
+                - message: use auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE
+                  rule: self.matches('^(auto|vllm|transformers|sim|echo_full|echo_core|(pystr|pytok):.+)$')
+              engineConfigMap:
+                properties:
+                  name:
+                    description: A ConfigMap in the resource's namespace.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: give the object's name, in lower-case letters, digits, '-' and '.'
+                      rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
+                required:
+                - name
+                type: object
+                description: Holds the engine's file, and any that it imports. A relative FILE is then a key of it.
               engineArgs:
                 description: Flags for the engine, as for vllm serve.
                 items:
@@ -334,6 +349,27 @@ spec:
               selector:
                 description: The label selector of the worker pods.
                 type: string
+              lastScale:
+                properties:
+                  time:
+                    description: When it was decided.
+                    type: string
+                  from:
+                    description: The workers wanted before.
+                    type: integer
+                  to:
+                    description: The workers wanted since.
+                    type: integer
+                  reason:
+                    description: Why, in a sentence.
+                    type: string
+                required:
+                - time
+                - from
+                - to
+                - reason
+                type: object
+                description: The autoscaler's last change.
               conditions:
                 description: Ready, Progressing and Degraded.
                 items:

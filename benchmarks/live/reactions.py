@@ -51,9 +51,7 @@ def _notice_s(url, worker, fields, dice):
 
 
 def _show(name, seconds):
-    print(
-        f"{name}: median {statistics.median(seconds) * 1e3:.1f} ms, longest {max(seconds) * 1e3:.1f} ms of {len(seconds)}"
-    )
+    print(f"{name}: median {statistics.median(seconds) * 1e3:.1f} ms, longest {max(seconds) * 1e3:.1f} ms")
 
 
 def main():

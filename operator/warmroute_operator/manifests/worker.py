@@ -1,5 +1,7 @@
 """The workers' Deployment."""
 
+from pathlib import PurePosixPath
+
 from warmroute.spec.commands import worker_arguments
 from warmroute.spec.files import Resource
 from warmroute_operator.manifests.metadata import Manifest
@@ -8,6 +10,7 @@ from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, 
 
 WORKER_PORT = 8081
 _HOME = "/home/warmroute"
+_ENGINE_FOLDER = "/engine"
 _FILES_GROUP = 2000
 # A SIGTERM that came before the process had its handler would be lost, and the GPU held for the whole grace period.
 _PRE_STOP_S = 1
@@ -16,8 +19,12 @@ _PRE_STOP_S = 1
 def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) -> Manifest:
     spec, settings = resource.spec, resource.spec.worker
     engine = "vllm" if spec.engine == "auto" else spec.engine
-    # The frontend's image has all that the simulated engine needs, and is far smaller than vLLM's.
-    image = settings.image or (defaults.frontend_image if engine == "sim" else defaults.worker_image)
+    # The frontend's image has all that these engines need, and is far smaller than vLLM's.
+    is_light = engine in ("sim", "echo_full", "echo_core")
+    image = settings.image or (defaults.frontend_image if is_light else defaults.worker_image)
+    kind, has_file, file = engine.partition(":")
+    if has_file and spec.engine_config_map:
+        engine = f"{kind}:{PurePosixPath(_ENGINE_FOLDER, file)}"
     arguments = worker_arguments(spec, pool_name(resource), engine=engine, gpus=settings.gpus)
     container: Manifest = {
         "name": "worker",
@@ -50,6 +57,9 @@ def worker_deployment(resource: Resource, defaults: PodDefaults, replicas: int) 
         claim = {"claimName": spec.model_volume.claim_name, "readOnly": True}
         additions["volumes"].append({"name": "models", "persistentVolumeClaim": claim})
         container["volumeMounts"].append({"name": "models", "mountPath": "/models", "readOnly": True})
+    if spec.engine_config_map:
+        additions["volumes"].append({"name": "engine", "configMap": {"name": spec.engine_config_map.name}})
+        container["volumeMounts"].append({"name": "engine", "mountPath": _ENGINE_FOLDER, "readOnly": True})
     if settings.gpus:
         additions["tolerations"] = [{"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,13 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
     add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
 
+    for name, summary in (
+        ("status", "Show a fleet's workers, queue and last scaling decision."),
+        ("bench", "Measure an engine or a server: sweep sizes, or replay traffic."),
+    ):
+        if importlib.util.find_spec(f"warmroute.cli.{name}_grammar"):  # TEMPORARY
+            getattr(importlib.import_module(f"warmroute.cli.{name}_grammar"), f"add_{name}")(command(name, summary))
+
     for name in ("up", "run", "operator"):
         commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")
         commands[name].choice("--log-format", ("text", "json"), help="json gives an object a line", default="text")
@@ -122,14 +130,15 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     ours, engine_args = list(argv), []
-    if ours[:1] == ["run"] and "--" in ours:
+    if ours[:1] in (["run"], ["bench"]) and "--" in ours:
         cut = ours.index("--")
         ours, engine_args = ours[:cut], ours[cut + 1 :]
     parser, commands = build_parser()
     arguments, words = parser.parse_known_args(ours)
     command = commands[arguments.command]
+    arguments.engine_args = engine_args
     if arguments.command == "run":
-        arguments.input, arguments.output, arguments.engine_args = "http", "auto", engine_args
+        arguments.input, arguments.output = None, "auto"
     for word in words:
         name, has_value, value = word.partition("=")
         if arguments.command == "run" and has_value and name in ("in", "out"):

@@ -7,7 +7,14 @@ from warmroute.spec.models import PodSettings, Spec
 
 
 def cluster_only_fields(spec: Spec) -> list[str]:
-    cluster_only = {"autoscaling", "hub_token_secret", "api_key_secret", "cache_volume", "model_volume"}
+    cluster_only = {
+        "autoscaling",
+        "hub_token_secret",
+        "api_key_secret",
+        "cache_volume",
+        "model_volume",
+        "engine_config_map",
+    }
     found = list(spec.model_dump(by_alias=True, exclude_unset=True, include=cluster_only))
     for part, pod in (("worker", spec.worker), ("frontend", spec.frontend)):
         given = pod.model_dump(by_alias=True, exclude_unset=True, exclude={"env", "gpus", "grpc_port"})

@@ -35,6 +35,7 @@ _VLLM_JSON_LOGS = ["--logging-config.formatter=json"]
 
 def main(arguments: argparse.Namespace) -> None:
     parent = child.find_parent()
+    arguments.input = arguments.input or "http"
     is_frontend = arguments.input == "http"
     pool = _pool(arguments)
     etcd = parse_etcd_endpoints(arguments.etcd) if pool and not parent else []

@@ -7,39 +7,46 @@ from pathlib import Path
 from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.engine import Engine, EngineSettings
 from warmroute.engines.flags import EngineFlags
-from warmroute.engines.machine import best_engine, is_installed
+from warmroute.engines.machine import ENGINES, LIBRARIES, best_engine, is_engine_installed
 from warmroute.engines.vllm.environment import prepare_environment
 from warmroute.protocol.errors import SetupError
 from warmroute.spec.models import BUILT_IN_MODEL
 
-ENGINES = "auto, vllm, transformers, sim, pytok:FILE"
-_LIBRARIES = {"vllm": ("vllm",), "transformers": ("torch", "transformers")}
+# These run with no model at all.
+_MODEL_FREE = ("sim", "echo_full", "echo_core", "pystr", "http")
+
+
+def kind_of(engine: str) -> str:
+    """Without its file or its address."""
+    kind = engine.partition(":")[0]
+    return "http" if kind == "https" else kind
 
 
 def resolve_engine(engine: str, model: str | None) -> str:
     """Settles `auto`, and checks all that can be checked before a slow load."""
     if engine == "auto":
         engine = best_engine()
-    if engine.startswith("pytok:"):
-        if not Path(path := engine.removeprefix("pytok:")).is_file():
-            raise SetupError(f"the engine file {path!r} does not exist: give the path of a Python file after pytok:")
-    elif engine not in ("vllm", "transformers", "sim"):
-        raise SetupError(f"there is no engine {engine!r}: use one of {ENGINES}")
-    for library in _LIBRARIES.get(engine, ()):
-        if not is_installed(library):
-            raise SetupError(
-                f"the {engine} engine needs {library}, which is not installed: "
-                f"run pip install '.[{engine}]' in a checkout, or use the sim engine"
-            )
-    if model is None and engine != "sim":
-        raise SetupError(f"the {engine} engine needs a model: add --model with a hub id or a folder")
+    kind, _, place = engine.partition(":")
+    if kind in ("pystr", "pytok"):
+        if not Path(place).expanduser().is_file():
+            raise SetupError(f"the engine file {place!r} does not exist: give the path of a Python file after {kind}:")
+    elif engine not in ENGINES and not engine.startswith(("http://", "https://")):
+        raise SetupError(f"there is no engine {engine!r}: use one of auto, {', '.join(ENGINES)}")
+    if not is_engine_installed(engine):
+        raise SetupError(
+            f"the {engine} engine needs {' and '.join(LIBRARIES[engine])}, which is not installed: "
+            f"run pip install '.[{engine}]' in a checkout, or use the sim engine"
+        )
+    if model is None and kind_of(engine) not in _MODEL_FREE:
+        raise SetupError(f"the {kind} engine needs a model: add --model with a hub id or a folder")
     return engine
 
 
 def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
     """Checks the model's name and downloads it once, with progress shown, before several workers all try."""
     # vLLM has other sources too, such as s3://, and knows best which of a model's weights it wants.
-    if (engine == "sim" and model == BUILT_IN_MODEL) or (engine == "vllm" and ":" in model):
+    is_built_in = engine in ("sim", "echo_core") and model == BUILT_IN_MODEL
+    if is_built_in or kind_of(engine) in ("pystr", "echo_full") or (engine == "vllm" and ":" in model):
         return
     from warmroute.engines.model_files import fetch_model
 
@@ -48,6 +55,9 @@ def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
 
 def load_engine(engine: str, settings: EngineSettings) -> Engine:
     """`engine` comes from `resolve_engine`."""
+    if engine == "echo_full" or kind_of(engine) == "pystr":
+        # They have no template, so the chat flags are not for us to read.
+        return _load_other(engine, settings)
     flags, own_args = read_chat_flags(engine, settings.args)
     if engine == "vllm" or flags.has_parser:
         prepare_environment()
@@ -71,6 +81,19 @@ def _load_other(engine: str, settings: EngineSettings) -> Engine:
         from warmroute.engines.sim.engine import SimEngine
 
         return SimEngine(settings)
+    if engine.startswith("echo_"):
+        from warmroute.engines.echo import EchoCoreEngine, EchoFullEngine
+
+        return EchoFullEngine(settings) if engine == "echo_full" else EchoCoreEngine(settings)
+    if kind_of(engine) == "http":
+        from warmroute.engines.server.engine import ServerEngine
+
+        return ServerEngine(engine, settings)
+    path = Path(engine.partition(":")[2]).expanduser()
+    if kind_of(engine) == "pystr":
+        from warmroute.engines.pystr import PystrEngine
+
+        return PystrEngine(path, settings)
     assert settings.model is not None
     if engine == "transformers":
         from warmroute.engines.transformers import TransformersEngine
@@ -78,4 +101,4 @@ def _load_other(engine: str, settings: EngineSettings) -> Engine:
         return TransformersEngine(settings.model, settings)
     from warmroute.engines.pytok import PytokEngine
 
-    return PytokEngine(Path(engine.removeprefix("pytok:")), settings.model, settings)
+    return PytokEngine(path, settings.model, settings)

@@ -1,10 +1,12 @@
 """What a worker needs of an engine."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from warmroute.engines.chunks import Chunk
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
@@ -58,6 +60,8 @@ class Engine(ABC):
     info: EngineInfo
     # As the engine reports it.
     accelerator: str | None = None
+    # What the engine calls its model, where that is not `--model`.
+    model_name: str | None = None
     needs_warm_up = False
     # An engine that can raises this with each step, so that a long prefill shows as progress.
     steps = 0
@@ -67,6 +71,10 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         """New tokens as they come. Closing the generator cancels the request. Stop strings are not its concern."""
+
+    def chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None] | None:
+        """For a card that `answers_chats`. None leaves the request to `generate`, whose streams can move."""
+        return None
 
     @abstractmethod
     async def run(self, publish: Publish) -> None:
@@ -78,6 +86,16 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends the engine's threads and processes."""
+
+
+def chat_request(request: TokenRequest) -> dict[str, Any]:
+    """For `Engine.chat`: the client's request, for this one choice."""
+    assert request.chat is not None
+    fields: dict[str, Any] = json.loads(request.chat.request_json)
+    for name in ("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"):
+        if fields.get(name, False) is not False:
+            raise RequestError(f"{name} needs token ids, and this answer would have none: leave it out", param=name)
+    return fields if request.sampling.seed is None else fields | {"seed": request.sampling.seed}
 
 
 def refuse_unsupported(engine: str, parameters: Iterable[tuple[str, object]]) -> None:

@@ -1,10 +1,12 @@
 """What this machine can run, found without importing an engine."""
 
-import importlib.metadata
 import importlib.util
 import os
 import subprocess
 from pathlib import Path
+
+ENGINES = ("vllm", "transformers", "sim", "echo_full", "echo_core", "pystr:FILE", "pytok:FILE", "http://HOST:PORT")
+LIBRARIES = {"vllm": ("vllm",), "transformers": ("torch", "transformers")}
 
 
 def visible_gpus() -> list[str]:
@@ -25,11 +27,18 @@ def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+def is_engine_installed(engine: str) -> bool:
+    return all(map(is_installed, LIBRARIES.get(engine, ())))
+
+
 def vllm_has_cpu_kernels() -> bool:
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         return False
-    return any(Path(spec.origin).parent.glob("_C_AVX*")) or "cpu" in importlib.metadata.version("vllm")
+    # Not at the top, since `--help` imports this module.
+    from importlib.metadata import version
+
+    return any(Path(spec.origin).parent.glob("_C_AVX*")) or "cpu" in version("vllm")
 
 
 def best_engine() -> str:

@@ -1,10 +1,6 @@
-"""A user's engine in one Python file, which takes and yields token ids. docs/engines.md has the contract."""
+"""A user's engine in one Python file, which takes and yields token ids."""
 
 import asyncio
-import inspect
-import sys
-import traceback
-import types
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
@@ -23,14 +19,12 @@ from warmroute.engines.engine import (
     refuse_scoring,
     refuse_unsupported,
 )
-from warmroute.engines.flags import EngineFlags
+from warmroute.engines.engine_file import EngineFile, read_flags
 from warmroute.protocol.deltas import FinishReason, Score
-from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.errors import RequestError
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import TokenId, TokenRequest
 
-_Positive = Annotated[int, msgspec.Meta(gt=0)]
 _SAMPLING_OPTIONS = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -43,12 +37,6 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
 }
 
 
-class _Info(msgspec.Struct, forbid_unknown_fields=True):
-    block_size: _Positive = 16
-    total_blocks: _Positive = 65_536
-    max_running: _Positive = 256
-
-
 class _Yield(msgspec.Struct):
     token_ids: list[TokenId]
     finish_reason: Literal["eos", "stop", "length", "cancelled"] | None = None
@@ -58,61 +46,28 @@ class _Yield(msgspec.Struct):
 
 class PytokEngine(Engine):
     def __init__(self, path: Path, model: str, settings: EngineSettings) -> None:
-        parser = EngineFlags("pytok")
-        parser.add_argument("--tensor-parallel-size", default="1")
-        flags = parser.read(settings.args, is_complete=False)
+        flags = read_flags("pytok", settings)
         self.card = card_from_files(model, flags.revision, flags.max_model_len)
         self._digest = self.card.digest()
-        self._path = path = path.resolve()
-
-        sys.path.insert(0, str(path.parent))
-        sys.argv = [
-            *(path.name, "--model-path", model, "--model-name", settings.name),
-            *("--http-port", str(settings.http_port), "--tensor-parallel-size", flags.tensor_parallel_size),
-            *settings.args,
-        ]
-        # Not runpy, which would put the whole path in sys.argv and take the module out of sys.modules again.
-        module = sys.modules["__main__"] = types.ModuleType("__main__")
-        module.__file__ = str(path)
-        try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            raise SetupError(f"{self._describe(error)}: correct the engine file") from error
-        self._generate: Any = getattr(module, "generate", None)
-        self._kv_events: Any = getattr(module, "kv_events", None)
-        # Not isasyncgenfunction, which a decorated generator would fail.
-        is_another_kind = inspect.iscoroutinefunction(self._generate) or inspect.isgeneratorfunction(self._generate)
-        if not callable(self._generate) or is_another_kind:
-            raise SetupError(
-                f"{path.name} has no async generator generate: define `async def generate(request)` with a yield"
-            )
-        try:
-            info = msgspec.convert(getattr(module, "ENGINE_INFO", {}), _Info)
-        except msgspec.ValidationError as error:
-            raise SetupError(
-                f"ENGINE_INFO in {path.name} is wrong ({error}): it takes block_size, total_blocks and max_running"
-            ) from None
-        self.info = EngineInfo(info.block_size, info.total_blocks, info.max_running, self._kv_events is not None)
+        self._file = EngineFile(path, settings, flags.tensor_parallel_size)
+        self._kv_events: Any = getattr(self._file.module, "kv_events", None)
+        self.info = self._file.info(has_kv_events=self._kv_events is not None)
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         refuse_unsupported("pytok", [("logit_bias", request.sampling.logit_bias), ("cache_salt", request.cache_salt)])
         refuse_constraints("pytok", request)
         scoring = request.scoring
         refuse_scoring("pytok", request.prompt_scoring, scoring if scoring and scoring.top_tokens else None)
-        try:
-            async with aclosing(self._generate(self._as_dict(request))) as yields:
-                async for item in yields:
-                    output = msgspec.convert(item, _Yield)
-                    reason = _FINISH_REASONS.get(output.finish_reason)
+        async with aclosing(self._file.generate(self._as_dict(request), _Yield)) as outputs:
+            async for output in outputs:
+                scores = []
+                if scoring:
+                    if len(output.log_probs or ()) < len(output.token_ids):
+                        raise RequestError(f"{self._file.name} yields no log_probs: leave them out", param="logprobs")
                     scores = [[Score(*pair)] for pair in zip(output.token_ids, output.log_probs or (), strict=False)]
-                    if scoring and len(scores) < len(output.token_ids):
-                        break
-                    yield EngineOutput(output.token_ids, reason, output.cached_tokens, scores)
-                else:
-                    return
-        except Exception as error:
-            raise RequestError(self._describe(error), fault=Fault.ENGINE) from error
-        raise RequestError(f"{self._path.name} yields no log_probs: leave logprobs out", param="logprobs")
+                yield EngineOutput(
+                    output.token_ids, _FINISH_REASONS.get(output.finish_reason), output.cached_tokens, scores
+                )
 
     async def run(self, publish: Publish) -> None:
         if self._kv_events is not None:
@@ -120,14 +75,15 @@ class PytokEngine(Engine):
                 async for event in self._kv_events():
                     publish([msgspec.convert(event, KvEvent)])
             except Exception as error:
-                raise EngineDiedError(f"kv_events failed: {self._describe(error)}") from error
+                raise EngineDiedError(f"kv_events failed: {self._file.describe(error)}") from error
         await asyncio.Future()
 
     def _as_dict(self, request: TokenRequest) -> dict[str, Any]:
         stopping = request.stopping
         sampling = {name: getattr(request.sampling, name) for name in _SAMPLING_OPTIONS}
         return {
-            "token_ids": request.token_ids,
+            # A copy, since a file may add to it.
+            "token_ids": list(request.token_ids),
             "eos_token_ids": list(self.card.eos_token_ids),
             "mdc_sum": self._digest,
             "annotations": [],
@@ -140,12 +96,3 @@ class PytokEngine(Engine):
             },
             "sampling_options": sampling | dict.fromkeys(["n", "best_of", "use_beam_search", "length_penalty"]),
         }
-
-    def _describe(self, error: BaseException) -> str:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)
-        ]
-        if isinstance(error, msgspec.ValidationError) and not lines:
-            return f"{self._path.name} yielded something malformed ({error})"
-        place = f"{self._path.name}, line {lines[-1]}," if lines else self._path.name
-        return f"{place} raised {type(error).__name__} ({first_line(error)})"

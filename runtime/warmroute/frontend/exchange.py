@@ -76,8 +76,8 @@ class Exchange:
     def usage(self) -> Usage:
         # A prompt counts once, however many choices it has.
         return Usage(
-            prompt_tokens=sum(len(stream.prompt_ids) for stream in self._first_choices),
-            completion_tokens=sum(len(stream.output_ids) for stream in self.streams),
+            prompt_tokens=sum(stream.token_counts[0] for stream in self._first_choices),
+            completion_tokens=sum(stream.token_counts[1] for stream in self.streams),
             cached_tokens=_known_sum(stream.cached_tokens for stream in self._first_choices),
             reasoning_tokens=_known_sum(stream.reasoning_tokens for stream in self.streams),
         )

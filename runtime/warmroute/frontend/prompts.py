@@ -32,13 +32,22 @@ class PromptEncoder:
     """Slow to construct: do that in a thread."""
 
     def __init__(self, card: ModelCard) -> None:
-        self.tokenizer = Tokenizer(card.tokenizer_json)
+        self._tokenizer = Tokenizer(card.tokenizer_json) if card.tokenizer_json else None
         self.card = replace(card, tokenizer_json="")
         self._template = self._tool_template = ChatTemplate(
             card.chat_template, card.special_tokens, card.content_format
         )
         if card.tool_template:
             self._tool_template = ChatTemplate(card.tool_template, card.special_tokens, card.content_format)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.need_tokenizer()
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("this model's engine has no tokenizer: use /v1/chat/completions", param="model")
+        return self._tokenizer
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         return (self._tool_template if variables.get("tools") else self._template).render(messages, variables)
@@ -57,7 +66,7 @@ class PromptEncoder:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_length(self, chars: int, *, param: str) -> None:
-        if chars > self.card.context_tokens * self.tokenizer.max_token_chars:
+        if self._tokenizer and chars > self.card.context_tokens * self._tokenizer.max_token_chars:
             raise RequestError(
                 f"the prompt has {chars} characters, too many for the context of {self.card.context_tokens} tokens: "
                 "shorten it",
@@ -75,7 +84,7 @@ class PromptEncoder:
         return self.tokenizer.decode(token_ids)
 
     def check_ids(self, token_ids: Iterable[int], *, param: str) -> None:
-        highest = self.tokenizer.max_token_id
+        highest = self._tokenizer.max_token_id if self._tokenizer else 2**31
         for token_id in token_ids:
             if not 0 <= token_id <= highest:
                 raise RequestError(f"{param} has the token id {token_id}: this model's are 0 to {highest}", param=param)

@@ -70,6 +70,7 @@ class Stream:
         self.cached_tokens: int | None = None
         self.reasoning_tokens: int | None = None
         self.finish_reason: FinishReason | None = None
+        self._token_counts: tuple[int, int] | None = None
         self.is_pinned = False
         self.has_news = False
         self.taken_tokens = 0
@@ -77,6 +78,11 @@ class Stream:
         self._texts: list[str] = []
         self._details: Details | None = None
         self._hold_scores(-self._held_scores)
+
+    @property
+    def token_counts(self) -> tuple[int, int]:
+        """Of the prompt and of the answer."""
+        return self._token_counts or (len(self.prompt_ids), len(self.output_ids))
 
     def prefix(self) -> Prefix:
         """All that a worker would have to compute to go on with it."""
@@ -91,7 +97,8 @@ class Stream:
         )
 
     def add(self, delta: Delta) -> None:
-        if not self.output_ids and self.cached_tokens is None:
+        # What a worker finds of a stream that has moved is no hit of the client's.
+        if self.cached_tokens is None and not (self.moves and self.output_ids):
             self.cached_tokens = delta.cached_tokens
         self.output_ids += delta.token_ids
         self.finish_reason = delta.finish_reason
@@ -118,6 +125,7 @@ class Stream:
     def _add_details(self, details: Details) -> None:
         self.prompt_ids = details.prompt_ids or self.prompt_ids
         self.is_pinned |= details.is_pinned
+        self._token_counts = details.token_counts
         self.reasoning_tokens = details.reasoning_tokens
         if self._details:
             self._details.extend(details)

@@ -12,6 +12,7 @@ ContentFormat = Literal["auto", "string", "openai"]
 class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     # The model and its revision. Part of the digest, so that a stream never moves between different weights.
     source: str
+    # Empty for an engine that takes only chats.
     tokenizer_json: str
     chat_template: str | None
     # Template variables such as bos_token.
@@ -27,6 +28,8 @@ class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     # The worker can render a chat that has images, and for some models only the worker can render any.
     takes_media: bool = False
     renders_chats: bool = False
+    # The engine can answer a chat by itself, tools and all, so it gets each as the client sent it.
+    answers_chats: bool = False
     tool_parser: str | None = None
     reasoning_parser: str | None = None
 

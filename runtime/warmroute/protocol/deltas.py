@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from warmroute.protocol.requests import TokenId
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -49,6 +49,8 @@ class Details(Struct, omit_defaults=True):
     # These come with the end. The reason is the stop string or the stop token, and None for the model's own.
     stop_reason: int | str | None = None
     reasoning_tokens: int | None = None
+    # Of the prompt and the answer, from an engine that gives no token ids.
+    token_counts: tuple[int, int] | None = None
 
     def extend(self, later: "Details") -> None:
         self.reasoning += later.reasoning
@@ -60,7 +62,7 @@ class Details(Struct, omit_defaults=True):
             call.id, call.name = call.id or part.id, call.name or part.name
             call.arguments += part.arguments
         self.is_pinned |= later.is_pinned
-        for name in ("prompt_ids", "prompt_scores", "stop_reason", "reasoning_tokens"):
+        for name in ("prompt_ids", "prompt_scores", "stop_reason", "reasoning_tokens", "token_counts"):
             if (value := getattr(later, name)) is not None:
                 setattr(self, name, value)
 

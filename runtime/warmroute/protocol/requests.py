@@ -61,7 +61,7 @@ class Scoring(Struct, frozen=True, forbid_unknown_fields=True):
 class Chat(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """For a worker that parses the answer, or that renders the prompt."""
 
-    # In OpenAI's format. It has the messages only when the worker is to render them.
+    # In OpenAI's format. It has the messages only when the worker is to render or answer them.
     request_json: bytes
     # The frontend's guess at the length of a prompt that it has not rendered.
     guessed_tokens: int = 0

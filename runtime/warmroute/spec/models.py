@@ -196,17 +196,28 @@ class Volume(_Model):
     """A PersistentVolumeClaim in the resource's namespace."""
 
 
+class ConfigMap(_Model):
+    name: _ObjectName
+    """A ConfigMap in the resource's namespace."""
+
+
 class Spec(_Model):
     model: _Name
-    """A Hugging Face model id, or a folder. With the sim engine, sim is a built-in model."""
+    """A Hugging Face model id, or a folder. For the sim engine, sim is built in. For pystr it is only a name."""
     revision: _Name | None = None
     """The model's branch, tag or commit on the hub."""
     served_model_name: _Name | None = None
     """The name that clients use. By default the model."""
     engine: Annotated[
-        str, _matching("auto|vllm|transformers|sim|pytok:.+", "use auto, vllm, transformers, sim or pytok:FILE")
+        str,
+        _matching(
+            "auto|vllm|transformers|sim|echo_full|echo_core|(pystr|pytok):.+",
+            "use auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE",
+        ),
     ] = "auto"
-    """auto, vllm, transformers, sim or pytok:FILE. In a cluster auto is vllm."""
+    """auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE. In a cluster auto is vllm."""
+    engine_config_map: ConfigMap | None = None
+    """Holds the engine's file, and any that it imports. A relative FILE is then a key of it."""
     engine_args: Annotated[list[_Text], BeforeValidator(_without_nulls)] = []
     """Flags for the engine, as for vllm serve."""
     replicas: _Count = 1
@@ -248,6 +259,17 @@ class Condition(_Model):
     """When the status last changed."""
 
 
+class Scale(_Model):
+    time: str
+    """When it was decided."""
+    from_: int = Field(alias="from")
+    """The workers wanted before."""
+    to: int
+    """The workers wanted since."""
+    reason: str
+    """Why, in a sentence."""
+
+
 class Status(_Model):
     observed_generation: int = 0
     """The generation of the spec that this status is about."""
@@ -263,5 +285,7 @@ class Status(_Model):
     """Frontend pods that are ready."""
     selector: str = ""
     """The label selector of the worker pods."""
+    last_scale: Scale | None = None
+    """The autoscaler's last change."""
     conditions: list[Condition] = []
     """Ready, Progressing and Degraded."""

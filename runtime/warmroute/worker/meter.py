@@ -31,6 +31,8 @@ class Meter:
         self._on_output()
         if delta.details and delta.details.prompt_ids:
             booking.prompt_tokens += len(delta.details.prompt_ids) - request.prompt_tokens
+        if delta.details and delta.details.token_counts and delta.details.token_counts[0]:
+            booking.prompt_tokens = delta.details.token_counts[0]
         if delta.cached_tokens is not None:
             # An engine file can claim anything.
             cached_tokens = min(delta.cached_tokens, booking.prompt_tokens)

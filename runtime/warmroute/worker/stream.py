@@ -12,13 +12,22 @@ from warmroute.protocol.frames import Submit
 from warmroute.protocol.requests import TokenRequest, fit_context
 from warmroute.text.tokenizer import Tokenizer
 from warmroute.worker.answer import Answer
+from warmroute.worker.chat_answer import chat_deltas
 
 # Other streams get a turn after so many, since a parser can take a millisecond a token.
 _REPLAYED_TOKENS = 32
 
 
-async def stream_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) -> AsyncGenerator[Delta, None]:
+def stream_deltas(engine: Engine, tokenizer: Tokenizer | None, submit: Submit) -> AsyncGenerator[Delta, None]:
     """The last delta, and only that one, has a finish reason."""
+    chunks = engine.chat(submit.request) if submit.request.chat and not submit.resumed_ids else None
+    if chunks:
+        return chat_deltas(submit.stream_id, chunks)
+    assert tokenizer is not None
+    return _token_deltas(engine, tokenizer, submit)
+
+
+async def _token_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) -> AsyncGenerator[Delta, None]:
     request, parser, opening = submit.request, None, Details()
     if request.chat and engine.chats:
         request, parser = await engine.chats.prepare(request)

@@ -15,7 +15,7 @@ from warmroute.protocol.errors import first_line
 from warmroute.protocol.frames import HEARTBEAT_S, Load, Step, Submit
 from warmroute.protocol.handshake import WrongKeyError, greet_frontend
 from warmroute.protocol.kv_events import KvEvent
-from warmroute.protocol.requests import Stopping, TokenRequest
+from warmroute.protocol.requests import Chat, Stopping, TokenRequest
 from warmroute.routing.ledger import CacheLedger
 from warmroute.routing.load import add_loads
 from warmroute.spec.commands import STUCK_TIMEOUT_S
@@ -34,6 +34,11 @@ _MIN_LEDGER_BLOCKS = 1 << 20
 _DRAIN_NOTICE_S = 0.2
 # The pause between the portions of a large snapshot, in which a frontend serves its streams.
 _PORTION_PAUSE_S = 0.005
+_TRIFLE = TokenRequest(
+    [],
+    Stopping(2, ignore_eos=True),
+    chat=Chat(b'{"messages": [{"role": "user", "content": "Hello there"}], "max_tokens": 2}'),
+)
 
 
 def new_worker_id(name: str) -> str:
@@ -50,7 +55,7 @@ class Worker:
         self.meter = Meter(engine, self._progress.note_output)
         self.is_draining = False
         self._key = key
-        self._tokenizer = Tokenizer(engine.card.tokenizer_json)
+        self._tokenizer = Tokenizer(engine.card.tokenizer_json) if engine.card.tokenizer_json else None
         self._ledger = CacheLedger(
             engine.info.block_size, max_blocks=max(2 * engine.info.total_blocks, _MIN_LEDGER_BLOCKS)
         )
@@ -104,8 +109,11 @@ class Worker:
             await asyncio.sleep(_DRAIN_NOTICE_S)
 
     async def _answer_a_trifle(self) -> None:
-        prompt = self._tokenizer.encode("Hello there", add_special_tokens=True)
-        async with aclosing(self.engine.generate(TokenRequest(prompt, Stopping(2, ignore_eos=True)))) as outputs:
+        if self._tokenizer:
+            request = TokenRequest(self._tokenizer.encode("Hello there", add_special_tokens=True), _TRIFLE.stopping)
+        else:
+            request = _TRIFLE
+        async with aclosing(stream_deltas(self.engine, self._tokenizer, Submit(0, request, 0))) as outputs:
             for _ in range(2):
                 await anext(outputs, None)
 

@@ -65,7 +65,8 @@ class ChatBody(GenerationBody, Conversation):
             text = self.render(encoder, shows_tools=tool_choice != "none" or not card.hides_unused_tools)
             special, truncation = self.add_special_tokens, self._truncation(card)
             token_ids = encoder.encode(text, add_special_tokens=special, param="messages", truncation=truncation)
-            chat = Chat(self._for_worker(card, tool_choice, [])) if card.tool_parser or card.reasoning_parser else None
+            is_read = card.tool_parser or card.reasoning_parser or card.answers_chats
+            chat = Chat(self._for_worker(card, tool_choice, [])) if is_read else None
             request = replace(request, token_ids=token_ids, chat=chat)
         is_echoed = self.echo and self.messages[-1]["role"] == self.answer_role
         echo = "\n".join(message_texts(self.messages[-1])) if is_echoed else ""
@@ -88,7 +89,7 @@ class ChatBody(GenerationBody, Conversation):
             return "none"
         if not self.offered_tools:
             raise RequestError(f"{param} asks for a call, but there are no tools: add them", param=param)
-        if not card.tool_parser:
+        if not (card.tool_parser or card.answers_chats):
             remedy = f"give its workers --tool-call-parser, or set {param} to none"
             raise RequestError(f"this model's tool calls cannot be read: {remedy}", param=param)
         if constraint and choice != "auto":
@@ -102,6 +103,9 @@ class ChatBody(GenerationBody, Conversation):
         return {"type": "function", "function": {"name": name}}
 
     def _for_worker(self, card: ModelCard, tool_choice: object, messages: list[dict[str, Any]]) -> bytes:
+        if card.answers_chats:
+            # The choices and the echo are the frontend's.
+            return self.model_dump_json(exclude_unset=True, by_alias=True, exclude={"n", "echo"}).encode()
         truncation = self._truncation(card)
         fields = {
             **self.template_options(),

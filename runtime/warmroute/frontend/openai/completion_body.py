@@ -63,5 +63,6 @@ class CompletionBody(GenerationBody):
             special = self.add_special_tokens
             return encoder.encode(prompt, add_special_tokens=special, param="prompt", truncation=truncation)
         token_ids = truncation.apply(prompt) if truncation else prompt
+        encoder.need_tokenizer()
         encoder.check_ids(token_ids, param="prompt")
         return token_ids

@@ -81,7 +81,7 @@ class AnswerMessage(Struct):
 
 class _Choice(Struct, kw_only=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call", "content_filter"] | None
     stop_reason: int | str | UnsetType | None = UNSET
     token_ids: list[int] | UnsetType = UNSET
 

@@ -32,7 +32,10 @@ class TokenizeBody(Body, Conversation):
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either a prompt or messages", param="prompt")
         encoder = await model.encoder(body_bytes)
+        encoder.need_tokenizer()
         if self.messages and self.is_for_worker(encoder.card):
+            if encoder.card.answers_chats:
+                raise RequestError("only this model's own server can tokenize such a chat: ask it", param="messages")
             with closing(Exchange(model, _Rendering(self), body_bytes, request_id)) as exchange:
                 await exchange.start()
             encoder, token_ids = exchange.encoder, exchange.streams[0].prompt_ids

@@ -1,0 +1,94 @@
+"""Loads a user's engine in one Python file, and names the place of its faults. docs/engines.md has the contract."""
+
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from warmroute.engines.engine import EngineSettings
+from warmroute.engines.flags import EngineFlags
+from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
+from warmroute.protocol.frames import EngineInfo
+
+_T = TypeVar("_T")
+_Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Info(msgspec.Struct, forbid_unknown_fields=True):
+    block_size: _Positive = 16
+    total_blocks: _Positive = 65_536
+    max_running: _Positive = 256
+
+
+def read_flags(kind: str, settings: EngineSettings) -> Any:
+    """Those that warmroute needs too. The file gets them all."""
+    parser = EngineFlags(kind)
+    parser.add_argument("--tensor-parallel-size", default="1")
+    return parser.read(settings.args, is_complete=False)
+
+
+class EngineFile:
+    def __init__(self, path: Path, settings: EngineSettings, tensor_parallel_size: str) -> None:
+        self._path = path = path.absolute()
+        self.name = path.name
+        sys.path.insert(0, str(path.parent))
+        sys.argv = [
+            *(path.name, *(("--model-path", settings.model) if settings.model else ()), "--model-name", settings.name),
+            *("--http-port", str(settings.http_port), "--tensor-parallel-size", tensor_parallel_size),
+            *settings.args,
+        ]
+        # Not runpy, which would put the whole path in sys.argv and take the module out of sys.modules again.
+        self.module: Any = types.ModuleType("__main__")
+        sys.modules["__main__"], self.module.__file__ = self.module, str(path)
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(self.module))
+        except (Exception, SystemExit) as error:
+            raise SetupError(f"{self.describe(error)}: correct the engine file") from error
+        generate = getattr(self.module, "generate", None)
+        # Not isasyncgenfunction, which a decorated generator would fail.
+        if not callable(generate) or inspect.iscoroutinefunction(generate) or inspect.isgeneratorfunction(generate):
+            raise SetupError(
+                f"{path.name} has no async generator generate: define `async def generate(request)` with a yield"
+            )
+
+    def info(self, *, has_kv_events: bool) -> EngineInfo:
+        try:
+            info = msgspec.convert(getattr(self.module, "ENGINE_INFO", {}), _Info)
+        except msgspec.ValidationError as error:
+            raise SetupError(
+                f"ENGINE_INFO in {self.name} is wrong ({error}): it takes block_size, total_blocks and max_running"
+            ) from None
+        return EngineInfo(info.block_size, info.total_blocks, info.max_running, has_kv_events)
+
+    async def generate(self, request: dict[str, Any], shape: type[_T]) -> AsyncGenerator[_T, None]:
+        """A fault of the file's fails this request alone."""
+        try:
+            async with aclosing(self.module.generate(request)) as yields:
+                async for item in yields:
+                    try:
+                        converted = msgspec.convert(item, shape)
+                    except msgspec.ValidationError as error:
+                        frame = getattr(yields, "ag_frame", None)
+                        line = frame.f_lineno if frame and frame.f_code.co_filename == str(self._path) else None
+                        message = f"{self._place(line)} yielded something malformed ({error})"
+                        break
+                    yield converted
+                else:
+                    return
+        except (Exception, SystemExit) as error:
+            raise RequestError(self.describe(error), fault=Fault.ENGINE) from error
+        raise RequestError(message, fault=Fault.ENGINE)
+
+    def describe(self, error: BaseException) -> str:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+        return f"{self._place(lines[-1] if lines else None)} raised {type(error).__name__} ({first_line(error)})"
+
+    def _place(self, line: int | None) -> str:
+        return f"{self.name}, line {line}," if line else self.name
