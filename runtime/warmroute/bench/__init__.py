@@ -1,1 +1,1 @@
-"""Replays traffic in virtual time, through the real router and the simulated engine."""
+"""Measures traffic: in virtual time through the real router, or in `live` on an engine or a server."""

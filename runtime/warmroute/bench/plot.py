@@ -1,11 +1,14 @@
-"""Draws results: curves over the load where there are several speeds, else a bar for each policy."""
+"""Draws simulations, sweeps and replays."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from warmroute.bench.live.reports import Cell, ReplayReport, SweepReport
 from warmroute.bench.results import Result
 
 _Panel = tuple[str, Callable[[Result], float]]
@@ -18,6 +21,17 @@ _SEARCH_PANELS: dict[str, _Panel] = {
     "load": ("Requests a second within the target", lambda result: result.requests_per_s * bool(result.meets_target)),
     "workers": ("Workers needed", lambda result: result.workers if result.meets_target else float("nan")),
 }
+_SWEEP_PANELS = [
+    ("Output tokens a second", "output_tokens_per_s", 1),
+    ("Time to first token (ms)", "ttft_s", 1e3),
+    ("Time between tokens (ms)", "tbt_s", 1e3),
+]
+_REPLAY_PANELS = [
+    ("Time to first token (s)", "ttft", 1),
+    ("Time between tokens (ms)", "tbt", 1e3),
+    ("Latency (s)", "latency", 1),
+]
+_SIZES = ("batch", "input", "output")
 
 
 class _SomeTicks(LogFormatter):
@@ -28,10 +42,10 @@ class _SomeTicks(LogFormatter):
 
 
 def draw(results: Sequence[Result], path: Path, *, title: str, search: str | None) -> None:
+    """Curves over the load where there are several speeds, else a bar for each policy."""
     panels = [_SEARCH_PANELS[search], *_PANELS[1:]] if search else _PANELS
     policies = list(dict.fromkeys(result.policy for result in results))
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure = _figure(title)
     for number, (name, read) in enumerate(panels):
         axes = figure.add_subplot(1, len(panels), number + 1, title=name)
         if len(results) == len(policies):
@@ -48,9 +62,78 @@ def draw(results: Sequence[Result], path: Path, *, title: str, search: str | Non
         axes.set_xlabel("Requests a second")
         axes.grid(alpha=0.3, which="both")
         if name.endswith("(s)"):
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(_SomeTicks(minor_thresholds=(2, 0.5)))
+            _log_scale(axes)
         if not number:
             axes.legend()
     figure.savefig(path, dpi=100)
+
+
+def draw_sweep(report: SweepReport, path: Path, *, title: str) -> None:
+    """Over the first size that varies, with a line for each pair of the others."""
+    cells = report.cells
+    across = next((name for name in _SIZES if len({_size(cell, name) for cell in cells}) > 1), _SIZES[0])
+    ticks = sorted({_size(cell, across) for cell in cells})
+    lines: dict[str, list[Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: [_size(cell, name) for name in _SIZES]):
+        lines.setdefault(", ".join(f"{name} {_size(cell, name)}" for name in _SIZES if name != across), []).append(cell)
+    predictions = dict(zip(map(id, cells), report.fit.held_out, strict=False)) if report.fit else {}
+    figure = _figure(title)
+    for number, (name, field, unit) in enumerate(_SWEEP_PANELS):
+        axes = figure.add_subplot(1, 3, number + 1, title=name, xlabel=f"{across.capitalize()} size")
+        for index, (label, own) in enumerate(lines.items()):
+            sizes, color = [_size(cell, across) for cell in own], f"C{index}"
+            measured = [unit * (getattr(cell, field) or math.nan) for cell in own]
+            axes.plot(sizes, measured, "osD^v"[index // 10 % 5] + "-", color=color, markersize=4, label=label)
+            predicted = [unit * (getattr(predictions.get(id(cell)), field, None) or math.nan) for cell in own]
+            axes.plot(sizes, predicted, "x:", color=color)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, list(map(str, ticks)))
+        axes.set_xticks([], minor=True)
+        axes.grid(alpha=0.3)
+        if field == "ttft_s":
+            _log_scale(axes)
+        else:
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    if predictions:
+        figure.axes[0].plot([], [], "x:", color="gray", label="predicted by a fit\nto the other cells")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def draw_replay(report: ReplayReport, path: Path, *, title: str) -> None:
+    """A dot for each request. Failures lie along the top."""
+    figure = _figure(title)
+    failed_at = [outcome.at_s for outcome in report.outcomes if outcome.failure]
+    for number, (name, measure, unit) in enumerate(_REPLAY_PANELS):
+        axes = figure.add_subplot(1, 3, number + 1, title=name, xlabel="Sent at (s)")
+        for label, color, is_good in ("within the SLO", "C0", True), ("outside it", "C1", False):
+            own = [outcome for outcome in report.outcomes if not outcome.failure and outcome.is_good == is_good]
+            times = [unit * (getattr(outcome, f"{measure}_s") or math.nan) for outcome in own]
+            axes.plot([o.at_s for o in own], times, ".", color=color, alpha=0.6, label=f"{label} ({len(own)})")
+        top = axes.get_xaxis_transform()
+        axes.plot(
+            failed_at, [0.97] * len(failed_at), "x", color="C3", transform=top, label=f"failed ({len(failed_at)})"
+        )
+        if measure in report.slo:
+            axes.axhline(unit * report.slo[measure], color="gray", linestyle="--", linewidth=1)
+        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+        axes.grid(alpha=0.3)
+    figure.axes[0].plot([], [], "--", color="gray", linewidth=1, label="the SLO")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def _size(cell: Cell, name: str) -> int:
+    return int(getattr(cell, f"{name}_size"))
+
+
+def _figure(title: str) -> Figure:
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(_SomeTicks(minor_thresholds=(2, 0.5)))

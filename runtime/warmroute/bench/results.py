@@ -76,5 +76,13 @@ def table(results: Sequence[Result]) -> str:
         name = r.policy + " (target missed)" * (r.meets_target is False)
         load = [str(r.workers), f"{r.speed:g}", str(r.requests), f"{r.requests_per_s:.1f}", f"{r.hit_rate:.1%}"]
         rows.append([name, *load, *(f"{value:.{3 if value < 1 else 2}f} s" for value in seconds)])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+    return "\n".join(aligned(rows))
+
+
+def aligned(rows: Sequence[Sequence[str]], *, names: int = 1) -> list[str]:
+    """The first `names` columns are set to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])]).rstrip()
+        for row in rows
+    ]

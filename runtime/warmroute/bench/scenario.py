@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from pathlib import Path
 from random import Random
 
 from msgspec.structs import astuple
@@ -10,8 +11,8 @@ from msgspec.structs import astuple
 from warmroute.bench.fleet import VirtualFleet
 from warmroute.bench.results import Result, summarize
 from warmroute.bench.rivals import POLICIES
-from warmroute.bench.traces import Request, sped_up
-from warmroute.bench.workloads import make_workload
+from warmroute.bench.traces import Request, read_mooncake, sped_up
+from warmroute.bench.workloads import WORKLOADS, make_workload
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.frames import Rates
@@ -23,6 +24,17 @@ class BuiltIn:
     requests: int | None
 
 
+def find_traffic(name: str, requests: int | None, block_tokens: int) -> Sequence[Request] | BuiltIn:
+    """`name` is a built-in workload's or a file's."""
+    return BuiltIn(name, requests) if name in WORKLOADS else read_mooncake(Path(name), block_tokens)[:requests]
+
+
+def requests_of(traffic: Sequence[Request] | BuiltIn, *, speed: float, seed: int) -> list[Request]:
+    if isinstance(traffic, BuiltIn):
+        return make_workload(traffic.name, traffic.requests, speed=speed, seed=seed)
+    return sped_up(traffic, speed)
+
+
 @dataclass(frozen=True)
 class Scenario:
     traffic: Sequence[Request] | BuiltIn
@@ -32,9 +44,7 @@ class Scenario:
     seed: int = 0
 
     def requests(self, speed: float) -> list[Request]:
-        if isinstance(self.traffic, BuiltIn):
-            return make_workload(self.traffic.name, self.traffic.requests, speed=speed, seed=self.seed)
-        return sped_up(self.traffic, speed)
+        return requests_of(self.traffic, speed=speed, seed=self.seed)
 
     def run(self, policy: str, workers: int, speed: float) -> Result:
         requests, hardware = self.requests(speed), self.hardware

@@ -41,15 +41,19 @@ class _Row(msgspec.Struct):
     hash_ids: list[int | str] = []
 
 
-def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> list[Request]:
-    """In order of arrival, from time 0. What a row's hashes do not cover is shared with no other."""
+def read_text(path: Path, remedy: str) -> str:
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
-        raise SetupError(f"cannot read {path} ({error.strerror}): give a trace, or a built-in workload") from None
+        raise SetupError(f"cannot read {path} ({error.strerror}): {remedy}") from None
     except UnicodeError:
-        raise SetupError(f"{path} is not text: give JSON Lines, unpacked, in UTF-8") from None
+        raise SetupError(f"{path} is not text: unpack it, or save it as UTF-8") from None
+
+
+def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> list[Request]:
+    """In order of arrival, from time 0. What a row's hashes do not cover is shared with no other."""
+    text = read_text(path, "give a trace, or a built-in workload")
     tokens: dict[object, int] = {}
     requests = []
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import importlib.util
 import logging
 import os
 import signal
@@ -16,17 +15,15 @@ import msgspec
 
 from warmroute.bench.results import Report, Result, table
 from warmroute.bench.rivals import POLICIES
-from warmroute.bench.scenario import BuiltIn, Scenario
+from warmroute.bench.scenario import Scenario, find_traffic
 from warmroute.bench.search import fewest_workers, highest_speed
-from warmroute.bench.traces import read_mooncake
-from warmroute.bench.workloads import WORKLOADS
+from warmroute.cli.bench_files import check_plot, writing
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import printable, say
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.frames import Rates
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _REPORTED_FLAGS = (
     *("cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens", "worker_speeds"),
     *("step_ms", "prefill_us_per_token", "kv_ns_per_token", "trace_block_size", "seed", "target", "search"),
@@ -68,13 +65,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("a search starts from one speed: give --speed a single value")
     if arguments.target:
         arguments.search = arguments.search or "load"
-    if plot := arguments.plot:
-        if plot.suffix.lower() not in _PLOT_SUFFIXES:
-            raise UsageError(f"cannot plot to {plot}: end its name in {', '.join(_PLOT_SUFFIXES)}")
-        if not plot.parent.is_dir():
-            raise SetupError(f"cannot plot to {plot}: make the folder {plot.parent} first")
-        if not importlib.util.find_spec("matplotlib"):
-            raise SetupError("--plot needs matplotlib: install warmroute[plots]")
+    if arguments.plot:
+        check_plot(arguments.plot)
 
 
 def _scenario(arguments: argparse.Namespace) -> Scenario:
@@ -85,11 +77,7 @@ def _scenario(arguments: argparse.Namespace) -> Scenario:
         arguments.max_num_seqs,
         arguments.max_num_batched_tokens,
     )
-    traffic = (
-        BuiltIn(arguments.trace, arguments.requests)
-        if arguments.trace in WORKLOADS
-        else read_mooncake(Path(arguments.trace), arguments.trace_block_size)[: arguments.requests]
-    )
+    traffic = find_traffic(arguments.trace, arguments.requests, arguments.trace_block_size)
     return Scenario(traffic, hardware, arguments.worker_speeds, arguments.seed)
 
 
@@ -115,7 +103,5 @@ def _run(scenario: Scenario, arguments: argparse.Namespace, run: tuple[str, floa
 def _plot(results: Sequence[Result], arguments: argparse.Namespace, title: str) -> None:
     from warmroute.bench.plot import draw
 
-    try:
+    with writing(arguments.plot):
         draw(results, arguments.plot, title=title, search=arguments.search)
-    except OSError as error:
-        raise SetupError(f"cannot write {arguments.plot} ({error.strerror}): choose another place") from None

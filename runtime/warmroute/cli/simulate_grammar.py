@@ -9,13 +9,22 @@ from warmroute.engines.flags import count, duration
 from warmroute.engines.sim.scheduler import Hardware
 
 
-def add_simulation(command: Parser) -> None:
+def add_traffic(command: Parser) -> None:
     command.add_argument("trace", metavar="TRACE", help="a trace in Mooncake's format, or chat, agents, rag or unique")
+    whole: dict[str, Any] = {"type": count, "metavar": "N"}
+    command.flag("--requests", help="replay only the first N (default: a whole trace, 5 min of a workload)", **whole)
+    command.flag(
+        "--seed", help="for the built-in workloads and other random choices", default="0", type=int, metavar="N"
+    )
+    command.flag("--trace-block-size", help="the tokens that one of a trace's hash_ids covers", default="512", **whole)
+
+
+def add_simulation(command: Parser) -> None:
+    add_traffic(command)
     whole: dict[str, Any] = {"type": count, "metavar": "N"}
     several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}
     command.flag("--workers", help="how many workers", default="8", **whole)
     command.flag("--speed", help="multiplies the rate of requests; several values give a curve", **several)
-    command.flag("--requests", help="replay only the first N (default: a whole trace, 5 min of a workload)", **whole)
     command.flag("--policy", help="the policies to compare (default: all)", type=values.names, metavar="NAME,...")
     command.flag("--target", help="search for a limit, such as ttft_p90=2", type=values.latency_target, metavar="LIMIT")
     command.choice(
@@ -23,8 +32,6 @@ def add_simulation(command: Parser) -> None:
     )
     command.switch("--json", help="print JSON, not a table")
     command.flag("--plot", help="draw the results in a .png, .svg or .pdf file", type=Path, metavar="FILE")
-    command.flag("--seed", help="for the built-in workloads, and for ties", default="0", type=int, metavar="N")
-    command.flag("--trace-block-size", help="the tokens that one of a trace's hash_ids covers", default="512", **whole)
     command.flag("--worker-speeds", help="for mixed GPUs: workers take these speeds in turn", **several)
     command.flag("--cache-tokens", help="a worker's KV cache", default=str(Hardware.cache_tokens), **whole)
     command.flag("--block-size", help="smaller blocks take longer to simulate", default="64", **whole)

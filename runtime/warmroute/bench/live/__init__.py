@@ -1,0 +1,1 @@
+"""Load in real time, on an engine in this process or on a server."""

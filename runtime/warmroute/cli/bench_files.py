@@ -1,0 +1,36 @@
+"""The files that a measurement goes to. They are checked before it starts, since it can take an hour."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warmroute.cli.grammar import UsageError
+from warmroute.protocol.errors import SetupError
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise UsageError(f"cannot plot to {path}: end its name in {', '.join(_PLOT_SUFFIXES)}")
+    check_writable(path)
+    if not importlib.util.find_spec("matplotlib"):
+        raise SetupError("--plot needs matplotlib: install warmroute[plots]")
+
+
+def check_writable(path: Path) -> None:
+    with writing(path):
+        if not path.parent.is_dir():
+            raise SetupError(f"cannot write {path}: make the folder {path.parent} first")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise SetupError(f"cannot write {path}, which is a folder or is protected: choose another place")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {path} ({error.strerror}): choose another place") from None
