@@ -35,7 +35,6 @@ def error_of(processes, tmp_path):
         ("run out=sim --http-port 99999", "not a port"),
         ("run out=sim --router best", "not one of kv, round-robin"),
         ("run out=tgi", "use one of auto, vllm"),
-        ("run in=grpc out=sim", "use in=http or in=dyn://NAME"),
         ("run in=dyn://a out=dyn://b", "both pools"),
         ("run out=dyn://a/b", "is not a pool"),
         ("run out=dyn://a --etcd http://a:port", "write http://HOST:PORT"),

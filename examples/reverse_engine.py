@@ -1,4 +1,4 @@
-"""An engine file that answers with the prompt's tokens, backwards.
+"""A whole pytok engine. It answers with the prompt's tokens, backwards.
 
 warmroute run out=pytok:examples/reverse_engine.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 """

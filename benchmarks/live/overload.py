@@ -14,9 +14,9 @@ import uvloop
 
 from e2e.harness.processes import Processes
 
-# 32 slots, and answers of 50 steps of 20 ms.
+# 32 slots, and answers of 50 steps of 20 ms. With the prefill of their prompts, that makes this many a second.
 _ENGINE = ["--max-num-seqs=32", "--step-ms=20"]
-_TOKENS, _CAPACITY_PER_S = 50, 32
+_TOKENS, _CAPACITY_PER_S = 50, 14.6
 _SECONDS, _MEASURED_S = 120, 60
 
 

@@ -9,14 +9,18 @@ def client(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=180)
 
 
-def samples(url, name, timeout=5):
-    """The metric's values by worker, or under None if it has no such label."""
+def _samples(url, name, timeout=5):
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=timeout).text)
-    return {s.labels.get("worker"): s.value for family in families for s in family.samples if s.name == name}
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def samples(url, name):
+    """The metric's values by worker, or under None if it has no such label."""
+    return {sample.labels.get("worker"): sample.value for sample in _samples(url, name)}
 
 
 def total(url, name, timeout=5):
-    return sum(samples(url, name, timeout).values())
+    return sum(sample.value for sample in _samples(url, name, timeout))
 
 
 def user(text):

@@ -6,8 +6,9 @@ import time
 import httpx
 import pytest
 
-from e2e.harness.api import samples, total
-from e2e.harness.host import wait_until
+from e2e.harness.api import samples, stream_chat, total, user
+from e2e.harness.docs import documented
+from e2e.harness.host import ROOT, wait_until
 from e2e.harness.kubectl import llm_deployment
 from e2e.pods import SIM, steady_load
 from warmroute.engines.sim.model import built_in_card
@@ -128,6 +129,13 @@ def test_a_slow_load_is_not_killed_and_meanwhile_an_idle_operator_writes_nothing
     shm = cluster.kubectl("exec", "-n", namespace, loaded["metadata"]["name"], "--", "df", "-m", "/dev/shm").split()
     assert (shm[-6], int(shm[-5]) > 64) == ("tmpfs", True)
     assert total(connect("idle", 0), "warmroute_workers") == 0
+
+
+def test_the_engine_file_of_the_docs_runs_from_a_config_map(cluster, namespace, connect):
+    for command in documented("engines.md", "kubectl"):
+        cluster.kubectl(*command.replace("examples/", f"{ROOT}/examples/").split()[1:], "-n", namespace)
+
+    assert stream_chat(connect("shouting", 1), "shouting", [user("good day")])[0] == "GOOD! DAY! "
 
 
 def test_api_keys_come_from_a_secret_and_show_nowhere(cluster, namespace, serve):

@@ -81,6 +81,21 @@ def test_a_sim_worker_on_the_cpu_needs_neither_a_gpu_nor_vllms_image():
     assert "tolerations" not in pod(deployment)
 
 
+@pytest.mark.parametrize(
+    ("engine", "config_map", "out"),
+    [
+        ("pystr:mine.py", {"name": "files"}, "out=pystr:/engine/mine.py"),
+        ("pytok:/app/mine.py", {"name": "files"}, "out=pytok:/app/mine.py"),
+        ("pystr:mine.py", None, "out=pystr:mine.py"),
+    ],
+)
+def test_an_engine_file_comes_from_a_config_map_or_from_the_image(engine, config_map, out):
+    made = worker(engine=engine, engineConfigMap=config_map)
+
+    assert out in container(made)["args"]
+    assert ({"name": "engine", "configMap": config_map} in pod(made)["volumes"]) == bool(config_map)
+
+
 def test_the_kubelet_expands_no_variable_in_the_users_text():
     arguments = container(worker(servedModelName="$(WARMROUTE_POOL_KEY)", engineArgs=["$$x"]))["args"]
 

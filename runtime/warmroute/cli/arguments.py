@@ -11,17 +11,33 @@ from warmroute import __version__
 from warmroute.cli import values
 from warmroute.cli.grammar import Parser
 from warmroute.cli.simulate_grammar import add_simulation
-from warmroute.engines.flags import duration
+from warmroute.engines.flags import count, duration, json_object
+from warmroute.engines.machine import ENGINES, is_engine_installed
 
 _POLICIES = ("kv", "round-robin", "least-loaded", "random")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _RUN_HELP = """\
-in=http          serve the OpenAI API (the default)
-in=dyn://NAME    be a worker of the pool NAME
-out=dyn://NAME   route to the workers of that pool
-out=ENGINE       vllm, transformers, sim, pytok:FILE, or auto (the default): vllm where it can run, else transformers
+inputs:
+  in=http               serve the OpenAI API; the default with --http-port or --grpc-port
+  in=text               chat in the terminal; the default on one
+  in=stdin              answer what is piped in; the default otherwise
+  in=batch:FILE         answer each line of a JSON Lines file
+  in=dyn://NAME         be a worker of the pool NAME
+
+outputs:
+  out=auto              the default: vllm where it can run, else transformers
+{engines}
+  out=dyn://NAME        route to the workers of that pool
 
 Arguments after -- go to the engine. Each flag has a variable too, such as WARMROUTE_HTTP_PORT."""
+
+
+def _run_help() -> str:
+    lines = [
+        f"  out={engine:<18}{summary}" + ("" if is_engine_installed(engine) else " (not installed)")
+        for engine, summary in ENGINES.items()
+    ]
+    return _RUN_HELP.format(engines="\n".join(lines))
 
 
 def _add_host(command: Parser) -> None:
@@ -50,7 +66,12 @@ def _add_pod_settings(command: Parser) -> None:
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
-    parser = Parser(prog="warmroute", description="LLM serving that routes each request to its cached prefix.")
+    installed = ", ".join(filter(is_engine_installed, ENGINES))
+    parser = Parser(
+        prog="warmroute",
+        description="LLM serving that routes each request to its cached prefix.",
+        epilog=f"engines installed: {installed}",
+    )
     parser.add_argument("--version", action="version", version=f"warmroute {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=Parser)
     commands: dict[str, Parser] = {}
@@ -68,7 +89,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     _add_grpc_port(up, "frontend.grpcPort, or off")
 
     usage = "warmroute run [in=IN] [out=OUT] [flags] [-- engine arguments]"
-    run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_RUN_HELP)
+    run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_run_help())
     run.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
     run.flag("--name", "--model-name", help="the name that clients use (default: the model)")
     _add_host(run)
@@ -93,6 +114,20 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         type=values.origins,
         metavar="ORIGINS",
     )
+    run.flag(
+        "--params",
+        help='for text, stdin and batch: chat parameters, such as {"max_tokens": 100}',
+        type=json_object,
+        metavar="JSON",
+    )
+    run.flag(
+        "--output",
+        help="for batch: the file for the results (default: output.jsonl, beside the input)",
+        type=Path,
+        dest="batch_output",
+        metavar="FILE",
+    )
+    run.flag("--concurrency", help="for batch: the requests at once (default: 64)", type=count, metavar="N")
     seconds: dict[str, Any] = {"type": duration, "metavar": "SECONDS"}
     run.flag("--drain-timeout", help="how long to go on after SIGTERM (default: 100; a frontend, 1200)", **seconds)
     run.flag(

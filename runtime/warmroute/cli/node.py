@@ -4,22 +4,18 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
 from warmroute.cli.exiting import exit_soon_at_the_latest
 from warmroute.cli.http import HttpServer, base_app
+from warmroute.cli.roles import Api, WorkerRole, listings
 from warmroute.discovery.registry import Registry
-from warmroute.frontend.api_keys import ApiKeys
-from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.openai.routes import add_routes
 from warmroute.protocol.errors import Fault, RequestError
-from warmroute.protocol.registration import ModelRecord
 from warmroute.spec.commands import DRAIN_TIMEOUT_S
-from warmroute.worker.worker import Worker
 
 if TYPE_CHECKING:
     from warmroute.frontend.tgis.server import GrpcServer
@@ -31,24 +27,7 @@ _UNREADY_NOTICE_S = 2
 _LAST_WORDS_S = 0.5
 
 
-@dataclass(frozen=True)
-class WorkerRole:
-    worker: Worker
-    listener: socket.socket
-    record: ModelRecord
-
-
-@dataclass(frozen=True)
-class Api:
-    fleet: Fleet
-    keys: ApiKeys
-    allowed_origins: Sequence[str]
-    grpc_listener: socket.socket | None
-
-
 class Node:
-    """With both roles there is no registry: the frontend is told of its one worker directly."""
-
     def __init__(
         self,
         http_listener: socket.socket,
@@ -82,7 +61,7 @@ class Node:
             http = tasks.create_task(self._http.run_until_stopped())
             serving = [tasks.create_task(self._announce(on_ready))]
             if self._api:
-                serving.append(tasks.create_task(self._api.fleet.run(self._listings())))
+                serving.append(tasks.create_task(self._api.fleet.run(listings(self._registry, self._role))))
             if self._grpc:
                 serving.append(tasks.create_task(self._grpc.report_health()))
             if self._role:
@@ -122,14 +101,6 @@ class Node:
         while not self._is_ready():
             await asyncio.sleep(0.05)
         on_ready()
-
-    async def _listings(self) -> AsyncIterator[list[ModelRecord]]:
-        if self._registry:
-            async for records in self._registry.watch():
-                yield records
-        elif self._role:
-            await self._role.worker.warm_up()
-            yield [self._role.record]
 
     async def _join(self) -> None:
         def on_registered() -> None:

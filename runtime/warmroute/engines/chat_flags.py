@@ -1,7 +1,6 @@
 """The flags of `vllm serve` that are about chats and not about the engine. They work with every engine."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from warmroute.engines.flags import FlagParser
+from warmroute.engines.flags import FlagParser, json_object
 from warmroute.engines.machine import is_installed
 from warmroute.protocol.card import ContentFormat, ModelCard
 from warmroute.protocol.errors import SetupError, first_line
@@ -55,7 +54,7 @@ def read_chat_flags(engine: str, args: Sequence[str]) -> tuple[ChatFlags, list[s
     parser = FlagParser(engine)
     parser.add_argument("--chat-template", type=_template)
     parser.add_argument("--chat-template-content-format", choices=get_args(ContentFormat), default="auto")
-    parser.add_argument("--default-chat-template-kwargs", type=_json_object, default={})
+    parser.add_argument("--default-chat-template-kwargs", type=json_object, default={})
     parser.add_argument("--extra-stop", type=_stop_string, action="append", default=[])
     for name in ("--tool-call-parser", "--tool-strict-level", "--reasoning-parser"):
         parser.add_argument(name)
@@ -84,15 +83,6 @@ def _template(text: str) -> str:
     if problem := ChatTemplate(text, {}).problem:
         raise argparse.ArgumentTypeError(problem)
     return text
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError('it takes a JSON object, such as {"enable_thinking": false}')
 
 
 def _stop_string(text: str) -> str:

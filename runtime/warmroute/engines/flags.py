@@ -1,10 +1,11 @@
 """Reads the flags of `vllm serve` that other engines can honour too, so that one file runs on any engine."""
 
 import argparse
+import json
 import logging
 import re
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from warmroute.protocol.errors import SetupError
 
@@ -29,6 +30,15 @@ def duration(text: str) -> float:
     if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a decimal number of 0 or more")
     return float(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("it takes a JSON object, in single quotes for a shell")
 
 
 def refuse_joined_flags(args: Sequence[str]) -> None:

@@ -5,7 +5,16 @@ import os
 import subprocess
 from pathlib import Path
 
-ENGINES = ("vllm", "transformers", "sim", "echo_full", "echo_core", "pystr:FILE", "pytok:FILE", "http://HOST:PORT")
+ENGINES = {
+    "vllm": "vLLM, for GPUs",
+    "transformers": "transformers, for any CPU",
+    "sim": "a simulated engine, with no weights",
+    "echo_full": "says the last message back",
+    "echo_core": "says the templated prompt back",
+    "pystr:FILE": "your own, from chats to chunks",
+    "pytok:FILE": "your own, from token ids to token ids",
+    "http://HOST:PORT": "a vllm serve that is already running",
+}
 LIBRARIES = {"vllm": ("vllm",), "transformers": ("torch", "transformers")}
 
 

@@ -115,11 +115,11 @@ class Dispatcher:
         if fate is Fate.IS_A_KILLER:
             self._give_up(stream, f"{stream.losses} workers were lost on this request, which may be what ends them")
         elif fate is Fate.IS_CUT_SHORT:
-            self._give_up(stream, "the worker was lost, and a constrained answer cannot go on elsewhere: ask again")
+            self._give_up(stream, "the worker was lost, and an answer of this kind cannot go on elsewhere: ask again")
         else:
             if fate is Fate.STARTS_OVER:
                 stream.start_over()
-                message = "request {request} starts over, since a constrained answer cannot go on elsewhere"
+                message = "request {request} starts over, since an answer of its kind cannot go on elsewhere"
                 report(Incident.STREAM_RESTARTED, message, request=stream.client.request_id)
             elif fate is Fate.GOES_ON_ALONE:
                 message = "request {request} was on two workers as they were lost: it goes on apart from the others"

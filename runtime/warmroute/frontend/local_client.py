@@ -1,0 +1,71 @@
+"""Asks a fleet for chats from inside the process, for inputs that have no HTTP."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from warmroute.frontend.exchange import Exchange
+from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.offload import sized_call
+from warmroute.frontend.openai.chat_body import ChatBody
+from warmroute.frontend.openai.chat_format import ChatFormat
+from warmroute.frontend.served_model import ServedModel
+from warmroute.protocol.errors import RequestError
+
+Json = dict[str, Any]
+_POLL_S = 0.05
+_PATIENCE_S = 1
+
+
+class LocalClient:
+    def __init__(self, fleet: Fleet, name: str | None, params: Mapping[str, Any]) -> None:
+        """`params` go into every request. With no name, the fleet must have one model."""
+        self._fleet = fleet
+        self._name = name
+        self._params = params
+
+    async def wait_for_worker(self, on_delay: Callable[[], None]) -> ServedModel:
+        """Raises for a name that the fleet's workers do not serve."""
+        delay = asyncio.get_running_loop().call_later(_PATIENCE_S, on_delay)
+        try:
+            while not any(model.workers() for model in self._fleet.models.values()):
+                await asyncio.sleep(_POLL_S)
+        finally:
+            delay.cancel()
+        return self._fleet.find_model(self._name)
+
+    async def whole(self, fields: Mapping[str, Any]) -> Json:
+        exchange, answer_format = await self._open({**fields, "stream": False})
+        with closing(exchange):
+            await exchange.start()
+        return _as_json(answer_format.whole(exchange.whole()))
+
+    async def stream(self, fields: Mapping[str, Any]) -> AsyncGenerator[Json, None]:
+        """Its chunks, of which the last has the usage."""
+        exchange, answer_format = await self._open(
+            {**fields, "stream": True, "stream_options": {"include_usage": True}}
+        )
+        with closing(exchange):
+            await exchange.start()
+            async for pieces in exchange.pieces():
+                yield _as_json(answer_format.chunk(pieces[0]))
+        yield _as_json(answer_format.closing_chunks()[0])
+
+    async def _open(self, fields: Mapping[str, Any]) -> tuple[Exchange, ChatFormat]:
+        try:
+            raw = msgspec.json.encode({**self._params, **fields})
+        except UnicodeError:
+            raise RequestError("the text is not valid Unicode: save it as UTF-8") from None
+        body = await sized_call(len(raw), lambda: ChatBody.parse(raw))
+        model, request_id = self._fleet.find_model(self._name), secrets.token_hex(16)
+        exchange = Exchange(model, body, len(raw), request_id)
+        return exchange, ChatFormat(body, exchange, model.name, request_id)
+
+
+def _as_json(answer: object) -> Json:
+    converted: Json = msgspec.to_builtins(answer)
+    return converted
