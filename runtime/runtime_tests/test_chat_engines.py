@@ -66,7 +66,7 @@ async def test_a_file_gets_its_arguments_and_the_request_as_it_was_sent_once_for
 
     (argv, first), (_, second) = (json.loads(answer[index]["content"]) for index in (0, 1))
     assert " ".join(argv) == "engine.py --model-name m --http-port 8080 --tensor-parallel-size 1 --chat-template mine"
-    assert [first, second] == [fields | {"model": "m", "seed": seed} for seed in (5, 6)]
+    assert [first, second] == [fields | {"model": "m", "seed": seed, "stream": True} for seed in (5, 6)]
     assert answer["usage"][:2] == (0, 2)
 
 

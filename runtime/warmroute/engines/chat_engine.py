@@ -27,7 +27,7 @@ class ChatEngine(Engine):
     def answer(self, request: dict[str, Any]) -> AsyncGenerator[Chunk, None]: ...
 
     def chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None]:
-        return self.answer(chat_request(request) | {"model": self._name})
+        return self.answer(chat_request(request) | {"model": self._name, "stream": True})
 
     def generate(self, request: TokenRequest) -> NoReturn:
         raise RequestError("this engine takes only chats")

@@ -34,5 +34,6 @@ async def print_answer(client: LocalClient, messages: list[dict[str, Any]], part
 
 def _write(stream: TextIO, text: str) -> None:
     """A model's text cannot steer a terminal. A file or a pipe gets it unchanged."""
+    text = text.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
     stream.write(re.sub(r"[^\n\t]+", lambda found: printable(found[0]), text) if stream.isatty() else text)
     stream.flush()
