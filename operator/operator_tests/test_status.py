@@ -3,6 +3,7 @@
 import pytest
 
 from warmroute_operator.problems import Problem, find_problem
+from warmroute_operator.scaling import Decision
 from warmroute_operator.status import Rollout, plan_status
 
 
@@ -12,13 +13,13 @@ def rollout(desired, ready, *, updated=None, observed=2):
     return Rollout.of({"metadata": {"generation": 2}, "spec": {"replicas": desired}, "status": status})
 
 
-def plan(workers, *, before=None, frontend=None, problem=None, now="t1", spec=None):
+def plan(workers, *, before=None, frontend=None, problem=None, now="t1", spec=None, decision=None):
     body = {
         "metadata": {"name": "chat", "namespace": "team", "generation": 3},
         "spec": spec or {},
         "status": before or {},
     }
-    return plan_status(body, frontend or rollout(1, 1), workers, problem, now)
+    return plan_status(body, frontend or rollout(1, 1), workers, problem, now, decision)
 
 
 def holding(status):
@@ -145,3 +146,21 @@ def test_an_autoscaled_resource_is_ready_at_its_floor_and_while_it_wakes():
     assert holding(plan(rollout(1, 0), before=asleep, spec=from_zero))["Ready"] == "Waking"
     assert "Ready" not in holding(plan(rollout(1, 0), before=asleep, spec=from_zero, problem=Problem("Crashed", "why")))
     assert ["Ready" in holding(plan(rollout(5, ready), spec=from_two)) for ready in (1, 2)] == [False, True]
+
+
+def test_a_decision_is_kept_with_its_time_so_that_later_passes_have_nothing_to_write():
+    first = plan(rollout(1, 1))
+    scaled = plan(rollout(3, 1), before=first, now="t2", decision=Decision(1, 3, "9 queued"))
+
+    assert "lastScale" not in first
+    assert scaled["lastScale"] == {"time": "t2", "from": 1, "to": 3, "reason": "9 queued"}
+    assert plan(rollout(3, 1), before=scaled, now="t3") == scaled
+
+
+def test_a_count_from_an_edit_replaces_the_last_decision_and_other_edits_do_not():
+    older = plan(rollout(3, 3), decision=Decision(1, 3, "9 queued")) | {"observedGeneration": 2}
+
+    edited = plan(rollout(5, 3), before=older, now="t2")
+
+    assert edited["lastScale"] == {"time": "t2", "from": 3, "to": 5, "reason": "set by spec.replicas"}
+    assert plan(rollout(3, 3), before=older, now="t2")["lastScale"] == older["lastScale"]

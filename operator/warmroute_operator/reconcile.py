@@ -22,7 +22,7 @@ from warmroute_operator.manifests.event import scaling_event
 from warmroute_operator.manifests.metadata import COMPONENT_LABEL, OWNER_LABEL, Component, Manifest
 from warmroute_operator.manifests.pod import PodDefaults, deployment_name
 from warmroute_operator.problems import Problem, find_problem, is_being_created, is_leaving
-from warmroute_operator.scaling import deletion_cost, starting_replicas
+from warmroute_operator.scaling import Decision, deletion_cost, starting_replicas
 from warmroute_operator.status import Rollout, plan_status
 
 _log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class _Memory:
     applier: Applier
     autoscaler: Autoscaler | None = None
     polling: asyncio.Task[None] | None = None
+    # The latest decision, until the status has it.
+    decision: Decision | None = None
 
     def stop_autoscaler(self) -> None:
         if self.polling:
@@ -137,6 +139,8 @@ class Reconciler:
             await memory.applier.scale(deployment_name(resource.name, "worker"), workers)
         if memory.autoscaler:
             del memory.autoscaler.decisions[: len(decisions)]
+        if decisions:
+            memory.decision = decisions[-1]
         for decision in decisions:
             _log.info("%s/%s: %s", resource.namespace, resource.name, decision.reason)
             await self._cluster.create(scaling_event(resource, decision.reason, _now()))
@@ -154,13 +158,15 @@ class Reconciler:
     async def _write_status(self, body: Manifest, memory: _Memory, problem: Problem | None) -> None:
         identity = {key: body["metadata"][key] for key in ("namespace", "name", "uid")}
         name = identity["name"]
-        status = plan_status(body, memory.rollout(name, "frontend"), memory.rollout(name, "worker"), problem, _now())
+        frontend, workers = memory.rollout(name, "frontend"), memory.rollout(name, "worker")
+        status = plan_status(body, frontend, workers, problem, _now(), memory.decision)
         if status != body.get("status"):
             # The UID keeps this status off a namesake that was created meanwhile.
             manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status}
             await self._cluster.apply(manifest, "status")
             news = problem.message if problem else status["conditions"][0]["message"]
             _log.info("%s/%s: %s", identity["namespace"], name, news)
+        memory.decision = None
 
 
 def _created_at(pod: Manifest) -> str:

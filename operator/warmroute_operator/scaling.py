@@ -35,8 +35,13 @@ def starting_replicas(spec: Spec, live: int) -> int:
 
 @dataclass(frozen=True)
 class Decision:
+    before: int
     replicas: int
-    reason: str
+    why: str
+
+    @property
+    def reason(self) -> str:
+        return f"{self.before} to {self.replicas} workers: {self.why}"
 
 
 class _Speed:
@@ -138,9 +143,7 @@ class Scaler:
 
     def _move_to(self, wanted: int, why: str) -> Decision | None:
         before, self.replicas = self.replicas, self.settings.clamp(wanted)
-        return (
-            None if self.replicas == before else Decision(self.replicas, f"{before} to {self.replicas} workers: {why}")
-        )
+        return None if self.replicas == before else Decision(before, self.replicas, why)
 
     def _count_since_last(self, heard: Mapping[str, FrontendDemand]) -> tuple[int, int]:
         # A frontend's totals count from when it is first heard, and start again when it restarts.

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from warmroute.spec.models import Condition, Status
+from warmroute.spec.models import Condition, Scale, Status
 from warmroute_operator.manifests.metadata import Manifest, selector
 from warmroute_operator.manifests.service import service_url
 from warmroute_operator.problems import Problem
+from warmroute_operator.scaling import Decision
 
 _MAX_MESSAGE_CHARS = 1000
 
@@ -29,7 +30,15 @@ class Rollout:
         return cls(desired, existing, ready, is_current and existing == updated == ready == desired)
 
 
-def plan_status(body: Manifest, frontend: Rollout, workers: Rollout, problem: Problem | None, now: str) -> Manifest:
+def plan_status(
+    body: Manifest,
+    frontend: Rollout,
+    workers: Rollout,
+    problem: Problem | None,
+    now: str,
+    decision: Decision | None = None,
+) -> Manifest:
+    """`decision` is the autoscaler's latest, if the status does not have it yet."""
     name, generation = body["metadata"]["name"], body["metadata"]["generation"]
     before = {condition["type"]: condition for condition in body.get("status", {}).get("conditions", [])}
     counts = (
@@ -73,6 +82,7 @@ def plan_status(body: Manifest, frontend: Rollout, workers: Rollout, problem: Pr
         ready_replicas=workers.ready,
         ready_frontends=frontend.ready,
         selector=",".join(f"{key}={value}" for key, value in selector(name, "worker").items()),
+        last_scale=_last_scale(body, decision or _edited_count(body, workers), now),
         conditions=[
             ready,
             condition("Progressing", not is_complete, "UpToDate" if is_complete else "RollingOut", counts),
@@ -80,4 +90,21 @@ def plan_status(body: Manifest, frontend: Rollout, workers: Rollout, problem: Pr
             if problem
             else condition("Degraded", False, "Healthy", "no problem was seen"),
         ],
-    ).model_dump(by_alias=True)
+    ).model_dump(by_alias=True, exclude_none=True)
+
+
+def _edited_count(body: Manifest, workers: Rollout) -> Decision | None:
+    """A change that came with the spec, so that an older decision is never shown as the cause of today's count."""
+    status = body.get("status", {})
+    before = status.get("desiredReplicas", workers.desired)
+    if before == workers.desired or status.get("observedGeneration") == body["metadata"]["generation"]:
+        return None
+    why = "the limits have changed" if body["spec"].get("autoscaling") else "set by spec.replicas"
+    return Decision(before, workers.desired, why)
+
+
+def _last_scale(body: Manifest, decision: Decision | None, now: str) -> Scale | None:
+    last = body.get("status", {}).get("lastScale")
+    if decision:
+        last = {"time": now, "from": decision.before, "to": decision.replicas, "reason": decision.why}
+    return Scale.model_validate(last) if last else None
