@@ -45,3 +45,17 @@ podMonitor:
   enabled: false
   # The labels that your Prometheus selects monitors by.
   labels: {}
+
+prometheusRule:
+  # Alerts on what podMonitor scrapes. Needs the Prometheus operator.
+  enabled: false
+  # The labels that your Prometheus selects rules by.
+  labels: {}
+
+dashboard:
+  # A ConfigMap for Grafana's dashboard sidecar.
+  enabled: false
+  # The labels that the sidecar looks for.
+  labels: {grafana_dashboard: "1"}
+  # Empty means the release's. Set it to Grafana's if the sidecar looks only there.
+  namespace: ""

@@ -1,0 +1,75 @@
+# A Prometheus rule file. Each alert is about one LLMDeployment. docs/observing.md lists them.
+groups:
+  - name: warmroute
+    rules:
+      # For each process. What a young one met before its first scrape is no increase, so its whole count is taken.
+      - record: warmroute:incidents:increase15m
+        expr: |
+          (warmroute_incidents_total and ignoring (kind) (time() - process_start_time_seconds < 900))
+          or round(increase(warmroute_incidents_total[15m]))
+
+      - alert: WarmrouteNoFrontend
+        expr: |
+          max by (namespace, warmroute_dev_deployment) (
+            up{warmroute_dev_deployment!="", app_kubernetes_io_component="frontend"}
+          ) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No frontend of {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} answers.
+          description: Read its Degraded condition and the frontends' logs.
+
+      # Clients that give up and ask again empty the queue for moments.
+      - alert: WarmrouteNoWorker
+        expr: |
+          max by (namespace, warmroute_dev_deployment) (warmroute_workers) == 0
+          and max by (namespace, warmroute_dev_deployment) (max_over_time(warmroute_queue_depth{worker=""}[2m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests to {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} wait, and it has no worker.
+          description: They fail after 15 minutes. Read its Degraded condition and the workers' logs.
+
+      - alert: WarmrouteOverloaded
+        expr: sum by (namespace, warmroute_dev_deployment) (rate(warmroute_refusals_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} keeps refusing requests."
+          description: Add workers, or raise autoscaling.maxReplicas.
+
+      # Every frontend counts the same loss, so they are not added up.
+      - alert: WarmrouteWorkersFailing
+        expr: |
+          max by (namespace, warmroute_dev_deployment) (
+            sum without (kind) (warmroute:incidents:increase15m{kind=~"worker_lost|worker_frozen"}) >= 3
+            or warmroute:incidents:increase15m{kind="engine_stuck"} > 0
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: Workers of {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} die, freeze or get stuck.
+          description: Read their last log lines with kubectl logs --previous, and look at their nodes and GPUs.
+
+      - alert: WarmrouteStreamsFailing
+        expr: sum by (namespace, warmroute_dev_deployment) (warmroute:incidents:increase15m{kind="stream_failed"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Requests to {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} failed with their workers.
+          description: The frontends' logs have each request's id, and say whether it may be what ends workers.
+
+      - alert: WarmrouteEtcdUnreachable
+        expr: max by (namespace, warmroute_dev_deployment) (warmroute:incidents:increase15m{kind="etcd_unreachable"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pods of {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} lost etcd in the last 15 minutes.
+          description: Serving goes on, but no pod can join. Check that etcd is back, since this alert ends even if it is not.
+
+      - alert: WarmrouteWorkerUnusable
+        expr: |
+          max by (namespace, warmroute_dev_deployment, kind) (
+            warmroute:incidents:increase15m{kind=~"worker_unreachable|bad_record|bad_frame"}
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} has trouble using a worker ({{ $labels.kind }})."
+          description: The logs name the worker. Check the network policy, the pool's key, and that the images are at most a release apart.
