@@ -37,8 +37,10 @@ from warmroute.frontend.openai.responses import (
 )
 from warmroute.frontend.openai.schema import Operation, openapi_document
 from warmroute.frontend.openai.tokenization import DetokenizeBody, TokenizeBody
+from warmroute.frontend.status import status_report
 from warmroute.protocol.demand import DEMAND_PATH
 from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.status import STATUS_PATH
 
 _Body = TypeVar("_Body", bound=Body)
 _OPERATIONS = {
@@ -102,6 +104,11 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
     @app.get(DEMAND_PATH)
     async def demand(request: Request) -> Response:
         return json_response(request, demand_report(fleet))
+
+    # Open like /metrics: the API server's proxy, through which a resource is read, passes on no Authorization header.
+    @app.get(STATUS_PATH)
+    async def status(request: Request) -> Response:
+        return json_response(request, status_report(fleet))
 
     document = cache(partial(openapi_document, _OPERATIONS, needs_key=api_keys.are_needed))
 

@@ -1,0 +1,1 @@
+"""`warmroute status`, the dashboard and the alerts, against real processes and a real Prometheus."""

@@ -1,0 +1,99 @@
+"""Reads the status of an LLMDeployment and of all its frontends, through the API server alone."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from functools import partial
+
+import aiohttp
+import msgspec
+
+from warmroute.cli.status_snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.status import STATUS_PATH, FrontendReport
+from warmroute.spec.models import HTTP_PORT, KIND
+from warmroute_operator.cluster import ApiError, Cluster, connect_as_user
+from warmroute_operator.manifests.metadata import Manifest, selector
+
+_FRONTEND_TIMEOUT_S = 5
+_RIGHTS = "get on llmdeployments, list on pods and get on pods/proxy"
+
+
+@asynccontextmanager
+async def open_resource(
+    name: str, namespace: str | None, context: str | None
+) -> AsyncIterator[Callable[[], Awaitable[Snapshot]]]:
+    async with connect_as_user(context) as (cluster, own_namespace):
+        yield partial(_read, cluster, namespace or own_namespace, name)
+
+
+async def _read(cluster: Cluster, namespace: str, name: str) -> Snapshot:
+    try:
+        body = await cluster.get(KIND, namespace, name)
+        if body is None:
+            raise await _not_found(cluster, namespace, name)
+        labels = ",".join(f"{key}={value}" for key, value in selector(name, "frontend").items())
+        pods = await cluster.list("Pod", namespace, labelSelector=labels)
+        # One that is shutting down has closed its port. Its streams still show in the workers' load.
+        staying = {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
+        answers = await asyncio.gather(*(_ask(cluster, pod) for pod in staying.values()))
+    except ApiError as error:
+        remedies = {401: "log in to it again", 403: f"you need {_RIGHTS} in {namespace}"}
+        remedy = remedies.get(error.status, "try again")
+        raise SetupError(f"the cluster refuses to show {namespace}/{name} ({first_line(error)}): {remedy}") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        cause = first_line(error)
+        raise SetupError(f"cannot reach {cluster.address} ({cause}): check KUBECONFIG and --context") from None
+    return Snapshot(
+        time=datetime.now(UTC),
+        resource=_resource(body),
+        frontends=[
+            Frontend(pod, answer if isinstance(answer, str) else None)
+            for pod, answer in zip(staying, answers, strict=True)
+        ],
+        models=merge(answer for answer in answers if isinstance(answer, FrontendReport)),
+    )
+
+
+async def _ask(cluster: Cluster, pod: Manifest) -> FrontendReport | str:
+    """Its report, or why there is none. One frontend's fault must not hide the rest."""
+    if (phase := pod["status"]["phase"]) != "Running":
+        return f"its pod is {phase}"
+    try:
+        async with asyncio.timeout(_FRONTEND_TIMEOUT_S):
+            return msgspec.convert(await cluster.get_from_pod(pod, HTTP_PORT, STATUS_PATH), FrontendReport)
+    except TimeoutError:
+        return f"no answer within {_FRONTEND_TIMEOUT_S} s: the API server has to reach its port {HTTP_PORT}"
+    except ApiError as error:
+        if error.status in (401, 403):
+            raise
+        return first_line(error)
+    except (aiohttp.ClientError, ValueError) as error:
+        return first_line(error)
+
+
+async def _not_found(cluster: Cluster, namespace: str, name: str) -> SetupError:
+    remedy = "give its namespace with -n"
+    try:
+        if others := [each["metadata"]["name"] for each in await cluster.list(KIND, namespace, limit="10")]:
+            remedy = f"use {' or '.join(others)}, or {remedy}"
+    except ApiError as error:
+        if error.status == 404:
+            return SetupError(f"{cluster.address} has no LLMDeployment CRD: check --context, or install the chart")
+    return SetupError(f"there is no LLMDeployment {name} in the namespace {namespace}: {remedy}")
+
+
+def _resource(body: Manifest) -> Resource:
+    status, autoscaling = body.get("status", {}), body["spec"].get("autoscaling")
+    last_scale = status.get("lastScale")
+    return Resource(
+        namespace=body["metadata"]["namespace"],
+        name=body["metadata"]["name"],
+        ready_workers=status.get("readyReplicas", 0),
+        desired_workers=status.get("desiredReplicas", 0),
+        min_workers=autoscaling.get("minReplicas", 1) if autoscaling else None,
+        max_workers=autoscaling["maxReplicas"] if autoscaling else None,
+        conditions=msgspec.convert(status.get("conditions", []), list[Condition]),
+        last_scale=msgspec.convert(last_scale, Scaling) if last_scale else None,
+    )

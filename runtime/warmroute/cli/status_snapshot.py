@@ -1,0 +1,103 @@
+"""A fleet at one moment, merged from its frontends' reports. `--json` prints it, so its fields are public."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from msgspec import Struct, field
+
+from warmroute.protocol.status import FrontendReport, State, WorkerReport
+
+# Where frontends disagree on a worker, the state that comes later here is shown.
+_STATES: tuple[State, ...] = ("serving", "draining", "silent")
+
+
+class Worker(Struct, frozen=True):
+    id: str
+    state: State
+    running: int
+    waiting: int
+    max_running: int
+    kv_usage: float
+    kv_fill: float
+    hit_rate: float | None
+    predicted_hit_rate: float | None
+
+
+class Model(Struct, frozen=True):
+    name: str
+    queued: int
+    workers: list[Worker]
+
+
+class Frontend(Struct, frozen=True):
+    name: str
+    # Why its queue and its predictions are missing.
+    error: str | None = None
+
+
+class Condition(Struct, frozen=True):
+    type: str
+    status: str
+    reason: str
+    message: str
+
+
+class Scaling(Struct, frozen=True):
+    time: datetime
+    before: int = field(name="from")
+    after: int = field(name="to")
+    reason: str
+
+
+class Resource(Struct, frozen=True):
+    namespace: str
+    name: str
+    ready_workers: int
+    desired_workers: int
+    # None without autoscaling.
+    min_workers: int | None
+    max_workers: int | None
+    conditions: list[Condition]
+    last_scale: Scaling | None
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    # A release may add fields. Any other change raises this.
+    version: int = 1
+    time: datetime
+    resource: Resource | None = None
+    frontends: list[Frontend]
+    models: list[Model]
+
+
+def merge(reports: Iterable[FrontendReport]) -> list[Model]:
+    queued: dict[str, int] = defaultdict(int)
+    views: dict[str, dict[str, list[WorkerReport]]] = defaultdict(lambda: defaultdict(list))
+    for report in reports:
+        for model in report.models:
+            queued[model.name] += model.queued
+            for worker in model.workers:
+                views[model.name][worker.id].append(worker)
+    return [
+        Model(name, queued[name], [_merge_worker(each) for _, each in sorted(views[name].items())])
+        for name in sorted(queued)
+    ]
+
+
+def _merge_worker(views: Sequence[WorkerReport]) -> Worker:
+    # Every frontend repeats the worker's own figures, so they come from the one that has heard most.
+    latest = max(views, key=lambda view: (view.state != "silent", view.prompt_tokens))
+    routed_tokens = sum(view.routed_tokens for view in views)
+    predicted_tokens = sum(view.routed_tokens * view.predicted_hit_rate for view in views)
+    return Worker(
+        id=latest.id,
+        state=max((view.state for view in views), key=_STATES.index),
+        running=latest.running,
+        waiting=latest.waiting,
+        max_running=latest.max_running,
+        kv_usage=latest.kv_usage,
+        kv_fill=latest.kv_fill,
+        hit_rate=latest.hit_rate if latest.prompt_tokens else None,
+        predicted_hit_rate=predicted_tokens / routed_tokens if routed_tokens else None,
+    )

@@ -1,0 +1,88 @@
+"""A snapshot as lines for a terminal."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from warmroute.cli.status_snapshot import Model, Resource, Snapshot, Worker
+from warmroute.cli.terminal import printable
+
+_HEADINGS = ("WORKER", "STATE", "RUNNING", "WAITING", "KV USED", "KV FILLED", "HIT RATE", "PREDICTED")
+_TEXT_COLUMNS = 2
+
+
+def status_lines(snapshot: Snapshot) -> list[str]:
+    facts = list(_facts(snapshot))
+    width = max(len(label) for label, _ in facts)
+    lines = [f"{label:{width}}  {text}" for label, text in facts]
+    for model in snapshot.models:
+        lines += ["", *_model_lines(model)]
+    if not snapshot.models and not snapshot.resource:
+        lines += ["", "No worker has registered yet."]
+    return [printable(line) for line in lines]
+
+
+def _facts(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    if not (resource := snapshot.resource):
+        yield "Frontend", snapshot.frontends[0].name
+        return
+    yield "Resource", f"{resource.namespace}/{resource.name}"
+    yield from _conditions(resource)
+    owner = "not autoscaled"
+    if resource.max_workers is not None:
+        owner = f"autoscaled between {resource.min_workers} and {resource.max_workers}"
+    yield "Workers", f"{resource.ready_workers} of {resource.desired_workers} ready, {owner}"
+    if last := resource.last_scale:
+        yield "Last scaled", f"{last.before} to {last.after}, {_ago(snapshot.time - last.time)}: {last.reason}"
+    else:
+        yield "Last scaled", "never"
+    missing = [frontend for frontend in snapshot.frontends if frontend.error]
+    yield "Frontends", f"{len(snapshot.frontends) - len(missing)} of {len(snapshot.frontends)} answered"
+    for frontend in missing:
+        yield "", f"without {frontend.name}: {frontend.error}"
+
+
+def _conditions(resource: Resource) -> Iterator[tuple[str, str]]:
+    if not resource.conditions:
+        yield "Ready", "unknown: no operator has seen it yet"
+    for condition in resource.conditions:
+        if condition.type == "Ready":
+            yield "Ready", f"{'yes' if condition.status == 'True' else 'no'} ({condition.reason})"
+        elif condition.status == "True":
+            yield condition.type, f"{condition.reason}: {condition.message}"
+
+
+def _ago(age: timedelta) -> str:
+    # The operator's clock may be ahead of this one.
+    seconds = max(0, int(age.total_seconds()))
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size} {unit} ago"
+    return f"{seconds} s ago"
+
+
+def _model_lines(model: Model) -> Iterator[str]:
+    count, requests = len(model.workers), sum(worker.running + worker.waiting for worker in model.workers)
+    load = f"{requests} on {count} worker{'s' * (count > 1)}" if count else "no worker is connected"
+    yield f"Model {model.name}: {model.queued} queued, {load}"
+    if model.workers:
+        yield from _table([_HEADINGS, *map(_row, model.workers)])
+
+
+def _row(worker: Worker) -> Sequence[str]:
+    shares = (worker.kv_usage, worker.kv_fill, worker.hit_rate, worker.predicted_hit_rate)
+    return (
+        printable(worker.id),
+        worker.state,
+        f"{worker.running}/{worker.max_running}",
+        str(worker.waiting),
+        *("-" if share is None else f"{share:.0%}" for share in shares),
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(
+            cell.ljust(width) if number < _TEXT_COLUMNS else cell.rjust(width)
+            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )

@@ -1,0 +1,30 @@
+"""The frontend's report to `warmroute status`."""
+
+from warmroute.frontend.fleet import Fleet
+from warmroute.protocol.status import FrontendReport, ModelReport, WorkerReport
+from warmroute.routing.workers import WorkerState
+
+
+def status_report(fleet: Fleet) -> FrontendReport:
+    return FrontendReport(
+        [
+            ModelReport(model.name, model.queue_depth(), [_worker_report(worker) for worker in model.workers()])
+            for model in fleet.models.values()
+        ]
+    )
+
+
+def _worker_report(worker: WorkerState) -> WorkerReport:
+    return WorkerReport(
+        id=worker.id,
+        state="silent" if worker.is_silent else "draining" if worker.draining else "serving",
+        running=worker.load.streams - worker.load.prefilling_streams,
+        waiting=worker.load.prefilling_streams,
+        max_running=worker.engine.max_running,
+        kv_usage=worker.kv_usage,
+        kv_fill=min(1, worker.fill),
+        prompt_tokens=worker.measured.prompt_tokens,
+        hit_rate=worker.measured.rate,
+        routed_tokens=worker.predicted.hits.prompt_tokens,
+        predicted_hit_rate=worker.predicted.hits.rate,
+    )
