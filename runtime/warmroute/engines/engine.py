@@ -10,9 +10,10 @@ from warmroute.engines.chunks import Chunk
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.frames import EngineInfo, Load
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import Scoring, TokenRequest
+from warmroute.routing.load import HitCounter
 
 Publish = Callable[[Sequence[KvEvent]], None]
 
@@ -67,6 +68,8 @@ class Engine(ABC):
     steps = 0
     # For a card that names a parser, or that lets the worker render.
     chats: ChatReader | None = None
+    # From an engine that counts the hits of all its clients, in place of the worker's count of its own.
+    hits: HitCounter | None = None
 
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
@@ -83,6 +86,10 @@ class Engine(ABC):
     def kv_usage(self) -> float | None:
         """The share of the KV cache that running requests hold, or None when the engine does not say."""
         return None
+
+    def outside_load(self) -> Load:
+        """The work of clients that reach the engine without this worker."""
+        return Load()
 
     def close(self) -> None:  # noqa: B027
         """Ends the engine's threads and processes."""

@@ -13,7 +13,7 @@ from warmroute.worker.held_blocks import HeldBlocks
 class Meter:
     def __init__(self, engine: Engine, on_output: Callable[[], None]) -> None:
         self._on_output = on_output
-        self.hits = HitCounter()
+        self.hits = engine.hits or HitCounter()
         self.speed = Speedometer()
         self._engine = engine
         self._held = HeldBlocks(engine.info) if engine.info.has_kv_events and engine.kv_usage() is None else None
@@ -36,7 +36,8 @@ class Meter:
         if delta.cached_tokens is not None:
             # An engine file can claim anything.
             cached_tokens = min(delta.cached_tokens, booking.prompt_tokens)
-            self.hits.add(prompt_tokens=booking.prompt_tokens, cached_tokens=cached_tokens)
+            if not self._engine.hits:
+                self.hits.add(prompt_tokens=booking.prompt_tokens, cached_tokens=cached_tokens)
             computed_tokens = booking.prompt_tokens - cached_tokens
         else:
             computed_tokens = booking.prefill_tokens

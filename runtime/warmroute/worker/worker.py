@@ -176,7 +176,7 @@ class Worker:
         for session in self._sessions:
             changes = session.cache_feed.take()
             step = Step(
-                foreign_load=self.load(without=session),
+                foreign_load=add_loads((self.load(without=session), self.engine.outside_load())),
                 kv_usage=kv_usage,
                 hits=self.meter.hits.hits,
                 rates=None if rates is session.sent_rates else rates,

@@ -21,33 +21,42 @@ class _Batch(msgspec.Struct, array_like=True):
 
 
 async def follow_events(
-    endpoint: str, replay_endpoint: str, publish: Publish, empty_cache: Callable[[], Awaitable[object]]
+    endpoint: str, replay_endpoint: str | None, publish: Publish, empty_cache: Callable[[], Awaitable[object]] | None
 ) -> None:
     """If events are lost for good, it empties the cache: a hot prefix is never announced again, and would hide every
-    block that follows it."""
+    block that follows it. Without `empty_cache` the cache is someone else's, and may have a past to catch up on."""
     context = zmq.asyncio.Context()
+    context.setsockopt(zmq.IPV6, "[" in endpoint)
     try:
         subscriber = context.socket(zmq.SUB)
         subscriber.subscribe(b"")
         subscriber.connect(endpoint)
         expected = 0
+        batches = [] if empty_cache else await _replay(context, replay_endpoint, expected)
         while True:
-            latest = _numbered(await subscriber.recv_multipart())
-            # ZeroMQ drops what it sends before a subscription has arrived, or to a full queue.
-            missed = await _replay(context, replay_endpoint, expected) if latest[0] > expected else []
-            for sequence, payload in [*missed, latest]:
-                if sequence > expected:
-                    _log.warning("lost KV events %d to %d: the cache starts afresh", expected, sequence - 1)
+            for sequence, payload in batches:
+                if sequence > expected and (expected or empty_cache):
+                    what = "cache" if empty_cache else "index"
+                    _log.warning("lost KV events %d to %d: the %s starts afresh", expected, sequence - 1, what)
                     publish([AllBlocksCleared()])
-                    await empty_cache()
+                    if empty_cache:
+                        await empty_cache()
                 if sequence >= expected:
                     publish(_decode(payload))
                     expected = sequence + 1
+                    # A replay can be of 10,000 steps.
+                    await asyncio.sleep(0)
+            latest = _numbered(await subscriber.recv_multipart())
+            # ZeroMQ drops what it sends before a subscription has arrived, or to a full queue.
+            missed = await _replay(context, replay_endpoint, expected) if latest[0] > expected else []
+            batches = [*missed, latest]
     finally:
         context.destroy(linger=0)
 
 
-async def _replay(context: zmq.asyncio.Context, endpoint: str, start: int) -> list[tuple[int, bytes]]:
+async def _replay(context: zmq.asyncio.Context, endpoint: str | None, start: int) -> list[tuple[int, bytes]]:
+    if endpoint is None:
+        return []
     batches = []
     with context.socket(zmq.DEALER) as dealer:
         dealer.linger = 0
