@@ -65,6 +65,7 @@ async def test_a_plain_chat_goes_as_token_ids_with_every_parameter(stack, server
     ("setting", "args", "fields", "line"),
     [
         ({}, [], {"tools": TOOLS}, ""),
+        ({}, [], {"chat_template_kwargs": {"mood": "glad"}}, ""),
         ({}, [], {"content": IMAGE}, ""),
         ({}, ["--pass-chats"], {}, ""),
         ({"has_reasoning_parser": True}, [], {}, "has a reasoning parser"),
@@ -87,7 +88,7 @@ async def test_a_chat_that_only_the_server_can_get_right_passes_through(
         {
             "model": "theirs",
             "messages": [{"role": "user", "content": fields.get("content", "hello")}],
-            **({"tools": TOOLS} if "tools" in fields else {}),
+            **{name: value for name, value in fields.items() if name != "content"},
             "top_p": 0.5,
             "structured_outputs": {"choice": ["a"]},
             "stream": True,

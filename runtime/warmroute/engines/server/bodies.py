@@ -1,5 +1,6 @@
 """Our requests as bodies for the server, and its completions as an engine's outputs."""
 
+import json
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -13,6 +14,8 @@ from warmroute.protocol.requests import TokenId, TokenRequest
 
 # The frontend has served these, or has made a constraint of them.
 _OURS = ("priority", "request_id", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+# The trial chats have none of these, so the server's template may treat them in its own way.
+_NOT_PLAIN = ("tools", "functions", "documents", "chat_template_kwargs", "reasoning_effort")
 
 
 class _Logprobs(Struct):
@@ -50,6 +53,15 @@ class ScoredPrompt(Struct):
     def scores(self) -> list[Scores]:
         places = filter(None, self.choices[0].prompt_logprobs)
         return [[Score(token, each.logprob, each.rank or 0) for token, each in place.items()] for place in places]
+
+
+def is_plain(request: TokenRequest) -> bool:
+    """Whether the frontend's rendering of this chat will do."""
+    assert request.chat is not None
+    if not request.token_ids:
+        return False
+    fields = json.loads(request.chat.request_json)
+    return not any(map(fields.get, _NOT_PLAIN)) and not any(each.get("tool_calls") for each in fields["messages"])
 
 
 def completion_body(request: TokenRequest) -> dict[str, Any]:

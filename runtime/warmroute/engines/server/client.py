@@ -114,6 +114,11 @@ class ServerClient:
                 f"no TLS connection to {self.url} ({first_line(error.os_error)}): "
                 "use http://, or name its authority's certificate in SSL_CERT_FILE"
             ) from None
+        except aiohttp.ClientConnectorError as error:
+            cause = error.os_error
+            raise ConnectionError(
+                "nothing listens there" if isinstance(cause, ConnectionRefusedError) else cause
+            ) from None
         except aiohttp.ClientResponseError:
             # Its text has the request's headers, and so the key.
             raise ConnectionError("the answer is not HTTP") from None

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -17,6 +16,7 @@ from warmroute.engines.server.bodies import (
     ScoredPrompt,
     chat_body,
     completion_body,
+    is_plain,
     prompt_scoring_body,
 )
 from warmroute.engines.server.client import KEY_VARIABLE, SILENCE_S, ServerClient, StatusError
@@ -105,12 +105,7 @@ class ServerEngine(Engine):
         yield last
 
     def chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None] | None:
-        assert request.chat is not None
-        if request.token_ids and not self._passes_chats:
-            fields = json.loads(request.chat.request_json)
-            if not fields.get("tools") and not fields.get("functions"):
-                return None
-        return self._pass_chat(request)
+        return None if not self._passes_chats and is_plain(request) else self._pass_chat(request)
 
     async def _pass_chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None]:
         body = chat_body(request) | {"model": self.model_name}
