@@ -1,6 +1,5 @@
 """Traffic to replay, and the reading of Mooncake's trace format."""
 
-import codecs
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Annotated
 import msgspec
 
 from warmroute.protocol.errors import SetupError
+from warmroute.text.lines import decode_text, numbered_lines
 
 _MOONCAKE_BLOCK_TOKENS = 512
 
@@ -43,12 +43,14 @@ class _Row(msgspec.Struct):
 
 def read_text(path: Path, remedy: str) -> str:
     try:
-        raw = path.read_bytes()
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_text(path.read_bytes())
+        # Raises for bytes that could not be decoded.
+        text.encode()
     except OSError as error:
         raise SetupError(f"cannot read {path} ({error.strerror}): {remedy}") from None
     except UnicodeError:
         raise SetupError(f"{path} is not text: unpack it, or save it as UTF-8") from None
+    return text
 
 
 def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> list[Request]:
@@ -56,9 +58,7 @@ def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> lis
     text = read_text(path, "give a trace, or a built-in workload")
     tokens: dict[object, int] = {}
     requests = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not line.strip():
-            continue
+    for number, line in numbered_lines(text):
         try:
             row = msgspec.json.decode(line, type=_Row, strict=False)
         except msgspec.DecodeError as error:

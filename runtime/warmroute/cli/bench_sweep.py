@@ -19,7 +19,7 @@ from warmroute.bench.live.target import NoAnswerError, Target, remedy
 from warmroute.cli.bench_output import deliver
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import say
-from warmroute.engines.catalog import load_engine, resolve_engine
+from warmroute.engines.catalog import kind_of, load_engine, resolve_engine
 from warmroute.engines.engine import EngineDiedError, EngineSettings
 from warmroute.engines.flags import FlagParser, count
 from warmroute.protocol.errors import SetupError, first_of, sendable
@@ -144,6 +144,10 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.num_scheduler_steps:
         say("Warning: vLLM no longer has -s (--num_scheduler_steps), and always schedules one step at a time")
     if not arguments.url:
+        if (kind := kind_of(arguments.engine or "")) == "http":
+            raise UsageError("a server is no engine here: give its address to --url")
+        if kind in ("pystr", "echo_full"):
+            raise UsageError(f"the {kind} engine takes no token ids: serve it with `warmroute run`, and give --url")
         if arguments.prompts not in (None, "ids"):
             raise UsageError(
                 f"an engine takes token ids, not --prompts {arguments.prompts}: leave it out, or add --url"

@@ -50,10 +50,10 @@ def sweep_warnings(cells: Sequence[Cell]) -> list[str]:
     warnings = []
     if any(not cell.dropped for cell in cells):
         warnings.append("with one repetition no warm-up is dropped, so the times may be high: use -r 3 or more")
-    if cell := next((c for c in cells if c.output_tokens < (1 - _TOLERANCE) * c.output_size), None):
+    if cell := next((c for c in cells if abs(c.output_tokens - c.output_size) > _TOLERANCE * c.output_size), None):
         warnings.append(
-            f"answers had {cell.output_tokens:g} tokens where {cell.output_size} were asked for, so ignore_eos is not "
-            "honoured or tokens are not counted: the figures are for the tokens that came"
+            f"answers had {cell.output_tokens:g} tokens where {cell.output_size} were asked for, so the length is not "
+            "honoured or not counted in tokens: the figures are for what came"
         )
     if cell := next((c for c in cells if abs(c.prompt_tokens - c.input_size) > _TOLERANCE * c.input_size), None):
         warnings.append(
