@@ -239,14 +239,40 @@ def test_a_batch_is_read_as_people_save_it(shell, folder, encoding, newline):
     assert [each["response"] for each in results(folder / "output.jsonl")] == texts
 
 
-def test_a_batch_that_is_interrupted_keeps_what_was_answered(start, folder):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_batch_that_is_interrupted_keeps_what_was_answered(start, folder, number):
     (folder / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in ("0", "1000", "0.0", "1000")))
     batch = start("warmroute run in=batch:in.jsonl out=pystr:slow.py")
     wait_until(lambda: (folder / "output.jsonl").exists() and results(folder / "output.jsonl"), "the first result")
 
-    assert batch.end(signal.SIGINT) == 130
+    assert batch.end(number) == 128 + number
     assert [each["text"] for each in results(folder / "output.jsonl")] == ["0", "0.0"]
     assert "2 of 4 lines" in batch.stderr
+
+
+def test_a_second_batch_does_not_write_into_the_results_of_one_that_has_none_yet(start, shell, folder):
+    (folder / "in.jsonl").write_text('{"text": "1000"}')
+    start("warmroute run in=batch:in.jsonl out=pystr:slow.py")
+    wait_until((folder / "output.jsonl").exists, "the first batch")
+
+    assert "another batch is writing output.jsonl" in shell("warmroute run in=batch:in.jsonl out=sim")[2]
+
+
+def test_a_job_waits_for_its_model_though_the_pool_has_another(start, etcd, folder):
+    env = {"WARMROUTE_ETCD": etcd.start().url}
+    start("warmroute run in=dyn://a out=sim", **env).url()
+    job = start("warmroute run in=batch:examples/questions.jsonl out=dyn://a --name late", **env)
+    job.wait_for("Waiting for a worker of late: there are only sim")
+
+    start("warmroute run in=dyn://a out=echo_full --name late", **env)
+
+    assert (job.popen.wait(30), len(results(folder / "examples/output.jsonl"))) == (0, 3)
+
+
+def test_an_engine_that_gets_stuck_during_a_job_ends_it_with_the_cause(shell):
+    status, _, said = shell("echo 1000 | warmroute run out=pystr:slow.py --stuck-timeout 1")
+
+    assert (status, said.splitlines()[-1][:26], "Traceback" in said) == (1, "error: the engine is stuck", False)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +285,7 @@ def test_a_batch_that_is_interrupted_keeps_what_was_answered(start, folder):
         ("in=batch:examples/questions.jsonl out=sim --output absent/out.jsonl", "cannot write absent/out.jsonl"),
         ("in=text out=sim --concurrency 2", "--concurrency does nothing for in=text"),
         ("""in=text out=sim --params '{"top_p": 2}'""", "--params is wrong: top_p"),
+        ("in=http out=http://me:secret@127.0.0.1:1", "use WARMROUTE_SERVER_API_KEY"),
         ("in=dyn://a out=dyn://a --name m", "two that differ"),
         ("in=text out=pystr:tokenizer.json", "tokenizer.json, line 1, raised NameError"),
     ],

@@ -88,6 +88,7 @@ async def test_a_files_reasoning_calls_logprobs_and_usage_reach_the_client(stack
     [
         ("yield 1 / 0", "engine.py, line 2, raised ZeroDivisionError"),
         ("yield exit(3)", "engine.py, line 2, raised SystemExit"),
+        ("yield {'error': {'message': 'out of credit'}, 'choices': []}", "out of credit"),
         ("yield 'text'", "engine.py, line 2, yielded something malformed"),
         ("yield {'choices': [{'text': 'a'}]}", "missing required field `delta`"),
     ],
@@ -98,6 +99,35 @@ async def test_a_fault_in_a_file_fails_that_request_with_its_place(stack, pystr,
     responses = [await stack.chat(), await stack.chat()]
 
     assert [(each.status_code, words in each.json()["error"]["message"]) for each in responses] == [(500, True)] * 2
+
+
+async def test_a_file_that_handles_the_failure_of_a_task_group_is_answered(stack, pystr):
+    source = """
+import asyncio
+async def fail():
+    raise ValueError
+async def generate(request):
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(fail())
+    except* ValueError:
+        pass
+    yield {"choices": [{"delta": {"content": "all the same"}}]}
+"""
+    await stack.add_worker(pystr(source))
+
+    assert read_answer(await stack.chat())[0]["content"] == "all the same"
+
+
+async def test_a_file_that_never_awaits_still_streams(stack, pystr):
+    await stack.add_worker(
+        pystr("async def generate(_):\n    while True: yield {'choices': [{'delta': {'content': '.'}}]}")
+    )
+
+    async with stack.client.stream(
+        "POST", "/v1/chat/completions", json={"messages": [HELLO], "stream": True}
+    ) as response:
+        assert response.status_code == 200
 
 
 async def test_what_needs_a_tokenizer_is_refused(stack, pystr):

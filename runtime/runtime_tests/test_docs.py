@@ -52,7 +52,9 @@ def test_it_names_every_chart_value():
 
 
 def test_it_names_every_flag():
-    flags = {flag for command in build_parser()[1].values() for flag in command.flags}
+    # The pages of these two have their flags, and tests of their own.
+    commands = [command for name, command in build_parser()[1].items() if name not in ("status", "bench")]
+    flags = {flag for command in commands for flag in command.flags}
 
     assert {name for name in first_column("Command line") if name.startswith("--")} == flags
 

@@ -110,12 +110,45 @@ async def test_a_request_that_would_wait_in_vain_gets_429_at_once():
         async with stack.stream():
             first = asyncio.create_task(stack.complete(n=100))
             await until(
-                lambda: stack.model.revisions[next(iter(stack.model.revisions))].dispatcher.backlog.is_hopeless()
+                lambda: stack.model.revisions[next(iter(stack.model.revisions))].dispatcher.backlog.is_hopeless(0)
             )
 
             assert (await stack.complete()).status_code == 429
-            assert not first.done()
+            urgent = asyncio.create_task(stack.complete(priority=-1))
+            await until(lambda: stack.metric("queue_depth") == 101)
             first.cancel()
+            urgent.cancel()
+
+
+async def test_a_short_queue_is_not_refused_because_another_frontend_fills_the_workers(stack):
+    await stack.add_worker(Puppet(b".", max_running=1))
+    async with stack.stream(), Stack() as second:
+        second.list(stack.records)
+        await until(lambda: any(worker.load.streams for worker in second.connected().values()))
+        requests = []
+        for depth in (1, 2, 3):
+            requests.append(asyncio.create_task(second.complete()))
+            await until(lambda: second.metric("queue_depth") == depth)  # noqa: B023
+
+        for request in requests:
+            request.cancel()
+        assert second.metric("refusals_total") == 0
+
+
+async def test_one_client_that_leaves_counts_once_however_many_choices_it_had(stack, monkeypatch):
+    monkeypatch.setattr(shedding, "_SHORT_WAIT_S", 0)
+    await stack.add_worker(engine := Puppet(b".", max_running=1))
+
+    async with stack.stream():
+        leaver, patient = asyncio.create_task(stack.complete(n=12)), asyncio.create_task(stack.complete())
+        await until(lambda: stack.metric("queue_depth") == 13)
+        leaver.cancel()
+        await until(lambda: stack.metric("queue_depth") <= 1)
+        # Past the next look at the queue.
+        await asyncio.wait([patient], timeout=0.7)
+    engine.feed(None, None)
+
+    assert (await patient).status_code == 200
 
 
 async def unread_stream(stack, body):

@@ -297,6 +297,14 @@ async def test_a_stuck_engine_ends_its_worker_and_its_stream_moves(hurried, stac
     assert stack.incidents() == {"engine_stuck": 1, "worker_lost": 1}
 
 
+async def test_a_request_that_jams_engines_is_not_forgiven_for_the_time_that_takes(hurried, stack, monkeypatch):
+    monkeypatch.setattr(losses, "_FORGIVEN_AFTER_S", 0.05)
+    workers = [await stack.add_worker(Puppet(), stuck_timeout_s=0.1) for _ in range(4)]
+
+    assert (await stack.complete()).status_code == 503
+    assert stack.incidents()["engine_stuck"] == len(workers) - 1
+
+
 async def test_an_engine_that_is_stuck_is_found_though_each_client_gives_up_sooner(hurried, stack):
     stuck = await stack.add_worker(Puppet(), stuck_timeout_s=0.5)
 

@@ -2,15 +2,16 @@
 
 import argparse
 import difflib
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from warmroute import __version__
 from warmroute.cli import values
+from warmroute.cli.bench_grammar import add_bench
 from warmroute.cli.grammar import Parser
 from warmroute.cli.simulate_grammar import add_simulation
+from warmroute.cli.status_grammar import add_status
 from warmroute.engines.flags import count, duration, json_object
 from warmroute.engines.machine import ENGINES, is_engine_installed
 
@@ -149,13 +150,8 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     _add_pod_settings(render)
 
     add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
-
-    for name, summary in (
-        ("status", "Show a fleet's workers, queue and last scaling decision."),
-        ("bench", "Measure an engine or a server: sweep sizes, or replay traffic."),
-    ):
-        if importlib.util.find_spec(f"warmroute.cli.{name}_grammar"):  # TEMPORARY
-            getattr(importlib.import_module(f"warmroute.cli.{name}_grammar"), f"add_{name}")(command(name, summary))
+    add_status(command("status", "Show a fleet's workers, queue and last scaling decision."))
+    add_bench(command("bench", "Measure an engine or a server: sweep sizes, or replay traffic."))
 
     for name in ("up", "run", "operator"):
         commands[name].choice("--log-level", _LOG_LEVELS, help="how much to log", default="info")

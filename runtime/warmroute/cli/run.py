@@ -42,9 +42,10 @@ def main(arguments: argparse.Namespace) -> None:
         process = _Process(arguments, cleanup)
         try:
             status = process.do_job() if process.wiring.has_job else process.serve()
-        except* EngineDiedError as errors:
-            raise SetupError(f"{first_of(errors)}: see the log above, then start the worker again") from errors
-        except* SetupError as errors:
+        except* (EngineDiedError, SetupError) as errors:
+            # The engine's death is also why a job failed.
+            if died := errors.subgroup(EngineDiedError):
+                raise SetupError(f"{first_of(died)}: see the log above, then start the worker again") from errors
             raise first_of(errors) from None
         except* BrokenPipeError:
             # Whoever read the answer, such as `head`, has had enough.

@@ -1,5 +1,6 @@
 """Engines by name. Each is imported only when chosen, since two of them take seconds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,8 @@ def resolve_engine(engine: str, model: str | None) -> str:
     """Settles `auto`, and checks all that can be checked before a slow load."""
     if engine == "auto":
         engine = best_engine()
+    if re.match(r"\w+://[^/]*@", engine):
+        raise SetupError("out= has a password in it, which others could read: use WARMROUTE_SERVER_API_KEY")
     kind, _, place = engine.partition(":")
     if kind in ("pystr", "pytok"):
         if not Path(place).expanduser().is_file():
@@ -55,8 +58,8 @@ def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
 
 def load_engine(engine: str, settings: EngineSettings) -> Engine:
     """`engine` comes from `resolve_engine`."""
-    if engine == "echo_full" or kind_of(engine) == "pystr":
-        # They have no template, so the chat flags are not for us to read.
+    if kind_of(engine) in ("echo_full", "pystr", "http"):
+        # Two have no template, and a server's must be known to it before it compares its own.
         return _load_other(engine, settings)
     flags, own_args = read_chat_flags(engine, settings.args)
     if engine == "vllm" or flags.has_parser:

@@ -61,3 +61,4 @@ class Usage(Struct):
 class Chunk(Struct):
     choices: Annotated[list[Choice], Meta(max_length=1)]
     usage: Usage | None = None
+    error: object = None

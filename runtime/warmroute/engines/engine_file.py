@@ -1,5 +1,6 @@
 """Loads a user's engine in one Python file, and names the place of its faults. docs/engines.md has the contract."""
 
+import asyncio
 import inspect
 import sys
 import traceback
@@ -79,6 +80,8 @@ class EngineFile:
                         message = f"{self._place(line)} yielded something malformed ({error})"
                         break
                     yield converted
+                    # A file that never awaits would keep the worker from sending what it yields.
+                    await asyncio.sleep(0)
                 else:
                     return
         except (Exception, SystemExit) as error:

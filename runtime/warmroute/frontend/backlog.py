@@ -83,17 +83,21 @@ class Backlog:
 
     def note_end(self, stream: Stream, *, was_given_up: bool) -> None:
         wait = self._waits.get(stream)
-        if not stream.moves:
+        # A client has one say, however many choices it has.
+        if not stream.moves and not stream.client.has_had_its_say:
+            stream.client.has_had_its_say = True
             self._shedder.note_end(
                 time.monotonic() - wait.since if wait else stream.waited_s, was_given_up=was_given_up
             )
 
-    def is_hopeless(self) -> bool:
+    def is_hopeless(self, priority: int) -> bool:
         """For a request that comes now."""
         if not self._waits:
             return False
-        running = sum(worker.own_streams for worker in self._router.workers.values())
-        return self._shedder.is_hopeless(len(self), running, self._limits.queue_wait_s, time.monotonic())
+        running = max(1, sum(worker.load.streams for worker in self._router.workers.values()))
+        return self._shedder.is_hopeless(
+            self._router.queue.count_up_to(priority), running, self._limits.queue_wait_s, time.monotonic()
+        )
 
     def _shed(self, since: float) -> None:
         for stream in list(takewhile(lambda stream: self._waits[stream].since < since, self._waits)):

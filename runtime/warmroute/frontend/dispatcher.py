@@ -59,7 +59,6 @@ class Dispatcher:
         for stream in streams:
             fate = judge(
                 stream,
-                time.monotonic(),
                 max_moves=self._limits.moves,
                 was_leaving=worker.draining,
                 is_anothers_fault=culprit not in (None, stream),

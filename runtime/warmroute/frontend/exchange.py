@@ -42,7 +42,7 @@ class Exchange:
 
     async def start(self) -> str:
         """Returns the id of the worker first chosen: at the first output, or for a whole answer at its end."""
-        self._model.admit(self._order.choices, self._body_bytes)
+        self._model.admit(self._order.choices, self._body_bytes, self._order.priority)
         while True:
             await self._submit()
             while not (error := self._error()) and not self._can_answer():

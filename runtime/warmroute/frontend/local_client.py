@@ -1,6 +1,7 @@
 """Asks a fleet for chats from inside the process, for inputs that have no HTTP."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import closing
@@ -18,7 +19,7 @@ from warmroute.protocol.errors import RequestError
 
 Json = dict[str, Any]
 _POLL_S = 0.05
-_PATIENCE_S = 1
+_PATIENT_POLLS = 20
 
 
 class LocalClient:
@@ -28,14 +29,21 @@ class LocalClient:
         self._name = name
         self._params = params
 
-    async def wait_for_worker(self, on_delay: Callable[[], None]) -> ServedModel:
-        """Raises for a name that the fleet's workers do not serve."""
-        delay = asyncio.get_running_loop().call_later(_PATIENCE_S, on_delay)
-        try:
-            while not any(model.workers() for model in self._fleet.models.values()):
-                await asyncio.sleep(_POLL_S)
-        finally:
-            delay.cancel()
+    async def wait_for_worker(self, tell: Callable[[str], None]) -> ServedModel:
+        """`tell` gets a line if that takes a while."""
+        for polls in itertools.count():
+            served = [name for name, model in self._fleet.models.items() if model.workers()]
+            if served and (self._name is None or self._name in served):
+                break
+            if polls == _PATIENT_POLLS:
+                tell(
+                    "Waiting for a worker" + (f" of {self._name}: there are only {', '.join(served)}" if served else "")
+                )
+            await asyncio.sleep(_POLL_S)
+        if self._name is None and len(self._fleet.models) > 1:
+            raise RequestError(
+                f"the pool has several models: choose {' or '.join(sorted(self._fleet.models))} with --name"
+            )
         return self._fleet.find_model(self._name)
 
     async def whole(self, fields: Mapping[str, Any]) -> Json:

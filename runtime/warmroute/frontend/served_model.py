@@ -68,14 +68,14 @@ class ServedModel:
             self._untokenized_choices -= choices
             self._untokenized_bytes -= body_bytes
 
-    def admit(self, choices: int, body_bytes: int) -> None:
+    def admit(self, choices: int, body_bytes: int, priority: int = 0) -> None:
         limits, depth = self._limits, self.queue_depth()
         if choices > limits.choices:
             raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
         self.tally.arrived += choices
         is_full = depth + choices > limits.queue_depth or self.waiting_bytes() + body_bytes > limits.queue_bytes
         backlogs = [each.dispatcher.backlog for each in self.revisions.values() if each.dispatcher.router.accepting()]
-        if is_full or (backlogs and all(backlog.is_hopeless() for backlog in backlogs)):
+        if is_full or (backlogs and all(backlog.is_hopeless(priority) for backlog in backlogs)):
             raise self.tally.refuse()
 
     async def encoder(self, body_bytes: int) -> PromptEncoder:

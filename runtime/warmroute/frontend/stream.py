@@ -36,6 +36,8 @@ class Client:
     on_news: Callable[[], None]
     # Some part of the request has been given to a worker.
     has_begun: bool = False
+    # It has shown whether it gives up.
+    has_had_its_say: bool = False
     held_scores: int = 0
 
 

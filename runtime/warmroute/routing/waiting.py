@@ -1,7 +1,7 @@
 """The order in which waiting requests get their turn: by priority, and short prefills a little ahead of long ones."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -43,6 +43,9 @@ class WaitingLine(Generic[Ticket]):
         entry = Entry(priority, now + yields_s, next(self._numbers), now, ticket, prefix)
         self._by_arrival[ticket] = entry
         insort(self._by_rank, entry)
+
+    def count_up_to(self, priority: float) -> int:
+        return bisect_right(self._by_rank, priority, key=lambda entry: entry.priority)
 
     def head(self, now: float) -> Entry[Ticket]:
         oldest, first = next(iter(self._by_arrival.values())), self._by_rank[0]

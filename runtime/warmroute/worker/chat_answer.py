@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from warmroute.engines.chunks import Call, Choice, Chunk, Function, Usage
 from warmroute.protocol.deltas import Delta, Details, FinishReason, Score, ToolCall
-from warmroute.protocol.errors import sendable
+from warmroute.protocol.errors import Fault, RequestError, first_line, sendable
 
 # There are no token ids, so each chunk counts as one token for the load and the timings.
 _ONE_TOKEN = [0]
@@ -18,11 +18,17 @@ async def chat_deltas(stream_id: int, chunks: AsyncGenerator[Chunk, None]) -> As
     usage, last = None, None
     async with aclosing(chunks):
         async for chunk in chunks:
+            if chunk.error:
+                cause = chunk.error.get("message") if isinstance(chunk.error, dict) else chunk.error
+                raise RequestError(f"the engine failed: {first_line(str(cause))}", fault=Fault.ENGINE)
             usage = chunk.usage or usage
             for choice in chunk.choices:
                 text, details = sendable(choice.delta.content or ""), _details(choice)
                 if text or details.reasoning or details.tool_calls or details.scores:
                     yield Delta(stream_id, _ONE_TOKEN, text, details=details)
+                else:
+                    # It shows that the engine is not stuck.
+                    yield Delta(stream_id, [], "")
                 last = choice
             if last and last.finish_reason:
                 with suppress(TimeoutError):

@@ -41,6 +41,7 @@ class Session:
         self._snapshot = snapshot
         self._meter = meter
         self._on_change = on_change
+        # Those that are still wanted. A task's own count of cancellations is wrong after a TaskGroup in it has failed.
         self._streams: dict[int, asyncio.Task[None]] = {}
 
     def send_snapshot(self) -> None:
@@ -50,21 +51,27 @@ class Session:
     async def serve(self) -> None:
         """Ends by raising when the connection does, which cancels every stream on it."""
         async with asyncio.TaskGroup() as tasks:
-            while True:
-                match await self.channel.receive():
-                    case Submit() as submit:
-                        self._track(submit.stream_id, tasks.create_task(self._run(submit)))
-                    case Cancel(stream_id):
-                        if stream := self._streams.get(stream_id):
-                            stream.cancel()
-                    case Resync():
-                        self.send_snapshot()
-                    case Unreadable(stream_id, problem):
-                        message = f"the worker cannot read this request ({problem}): it may be of an older release"
-                        self.failures.append(Failure(stream_id, Fault.UNAVAILABLE, message))
-                        self._on_change()
-                    case frame:
-                        raise self.channel.unexpected(frame)
+            try:
+                await self._read_frames(tasks)
+            finally:
+                self._streams.clear()
+
+    async def _read_frames(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            match await self.channel.receive():
+                case Submit() as submit:
+                    self._track(submit.stream_id, tasks.create_task(self._run(submit)))
+                case Cancel(stream_id):
+                    if stream := self._streams.pop(stream_id, None):
+                        stream.cancel()
+                case Resync():
+                    self.send_snapshot()
+                case Unreadable(stream_id, problem):
+                    message = f"the worker cannot read this request ({problem}): it may be of an older release"
+                    self.failures.append(Failure(stream_id, Fault.UNAVAILABLE, message))
+                    self._on_change()
+                case frame:
+                    raise self.channel.unexpected(frame)
 
     def _track(self, stream_id: int, task: asyncio.Task[None]) -> None:
         self._streams[stream_id] = task
@@ -80,7 +87,7 @@ class Session:
                 await asyncio.sleep(_RECEIPT_S)
             async with aclosing(self._open_stream(submit)) as deltas:
                 async for delta in deltas:
-                    if _is_cancelled():
+                    if submit.stream_id not in self._streams:
                         # The engine swallowed the cancellation. Its early end must not pass for a whole answer.
                         return
                     self._meter.add(delta, booking, submit.request)
@@ -88,11 +95,12 @@ class Session:
                     self._on_change()
         except EngineDiedError:
             # This ends the worker, and frontends then move its streams.
+            self._streams.clear()
             raise
-        except asyncio.CancelledError:
-            if _is_cancelled():
+        except asyncio.CancelledError as error:
+            if submit.stream_id not in self._streams:
                 raise
-            _log.exception("the engine let a cancellation of its own escape")
+            _log_failure(error)
             self.failures.append(Failure(submit.stream_id, Fault.ENGINE, "the engine failed: CancelledError"))
         except RequestError as error:
             if error.fault is Fault.ENGINE:
@@ -110,8 +118,3 @@ def _log_failure(error: BaseException) -> None:
     """Without the exception's text, which can quote the prompt. The client gets that."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     _log.error("a request failed in the engine, with %s", type(error).__name__, extra={"frames": frames})
-
-
-def _is_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

@@ -1,6 +1,7 @@
 """`in=batch:FILE`: each line of a JSON Lines file is a question. The answers go to a file, in the same order."""
 
 import asyncio
+import fcntl
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ from warmroute.text.lines import decode_text, numbered_lines
 
 _SHAPE = 'a JSON object such as {"text": "Hello"}'
 _TERMINAL_PROGRESS_S, _LOG_PROGRESS_S = 0.25, 10
+# How far answers may run ahead of a slow line, as a multiple of the concurrency. A killed process loses these.
+_AHEAD_FACTOR = 16
 # Of an earlier run, whose output is the input now.
 _RESULT_KEYS = {
     "response",
@@ -38,16 +41,14 @@ class BatchJob:
         self._waiting: dict[int, Json] = {}
         self._written = self._failed = self._tokens_out = 0
         # Creating it now would leave an empty file behind a model that fails to load.
-        if self._output.is_dir() or (self._output.is_file() and self._output.stat().st_size):
-            raise SetupError(f"{self._output} already exists: move it away, or name another file with --output")
+        self._check_output()
         if not os.access(self._output if self._output.exists() else self._output.parent, os.W_OK):
             raise SetupError(f"cannot write {self._output}: name a file in a folder that exists with --output")
 
     async def run(self, client: LocalClient) -> None:
-        started, places = time.monotonic(), iter(range(len(self._lines)))
+        file, started, places = self._open_output(), time.monotonic(), iter(range(len(self._lines)))
         try:
-            # To append, so that even a file that has appeared meanwhile loses nothing.
-            with self._output.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            with file:
                 await self._answer_all(client, places, file, started)
         except* OSError as errors:
             raise SetupError(f"cannot write {self._output}: {first_line(errors.exceptions[0])}") from None
@@ -60,15 +61,38 @@ class BatchJob:
     def take_interrupt(self) -> bool:
         return False
 
+    def _check_output(self) -> None:
+        if self._output.is_dir() or (self._output.is_file() and self._output.stat().st_size):
+            raise SetupError(f"{self._output} already exists: move it away, or name another file with --output")
+
+    def _open_output(self) -> TextIO:
+        self._check_output()
+        try:
+            file = self._output.open("a", encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise SetupError(f"cannot write {self._output} ({error.strerror}): name another with --output") from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another batch is writing {self._output}: name another file with --output") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return file
+
     async def _answer_all(self, client: LocalClient, places: Iterator[int], file: TextIO, started: float) -> None:
         async def keep_answering() -> None:
             for place in places:
+                while place - self._written >= _AHEAD_FACTOR * self._concurrency:
+                    await has_written.wait()
                 self._waiting[place] = result = await _answer(client, *self._lines[place])
                 self._failed += "error" in result
                 self._tokens_out += result["tokens_out"]
                 while self._written in self._waiting:
                     self._write(file, self._written)
+                has_written.set()
+                has_written.clear()
 
+        has_written = asyncio.Event()
         reporting = asyncio.create_task(self._keep_reporting(started))
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -42,7 +42,7 @@ async def run_job(
 
     async def work() -> None:
         try:
-            model = await client.wait_for_worker(lambda: say("Waiting for a worker") if registry else None)
+            model = await client.wait_for_worker(say if registry else lambda _: None)
             on_ready(model.name)
             await job.run(client)
         except RequestError as error:
@@ -60,7 +60,9 @@ async def run_job(
         if role:
             on_end = lambda: exit_soon_at_the_latest(is_failure=not working.done())  # noqa: E731
             serving.append(tasks.create_task(role.worker.run(role.listener, on_end)))
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # Under nohup.
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         await asyncio.wait([working])
         for task in serving:

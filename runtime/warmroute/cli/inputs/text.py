@@ -55,6 +55,7 @@ class TextJob:
             if not self._is_typed:
                 raise SetupError(str(error)) from None
             say(f"{ERROR_PREFIX}{error}" + (f" ({_CLEAR} starts a new chat)" if error.param == "messages" else ""))
+            return
         if parts:
             messages += [question, {"role": "assistant", "content": "".join(parts)}]
 
