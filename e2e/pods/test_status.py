@@ -24,7 +24,8 @@ def test_it_merges_two_frontends_and_gives_the_autoscalers_reason(cluster, names
         reading = json.loads(status("--json"))
         (model,) = reading["models"]
         loads = [worker["running"] + worker["waiting"] for worker in model["workers"]]
-        return reading if (model["queued"], loads) == (8, [2, 2]) else None
+        # Two frontends can both fill the same free slot, so only the sum is known.
+        return reading if len(loads) == 2 and model["queued"] + sum(loads) == 12 else None
 
     autoscaling = {"minReplicas": 0, "maxReplicas": 2, "targetQueueDepth": 1}
     spec = {"engineArgs": ["--max-num-seqs=2", "--step-ms=20"], "autoscaling": autoscaling, "frontend": {"replicas": 2}}
@@ -34,7 +35,6 @@ def test_it_merges_two_frontends_and_gives_the_autoscalers_reason(cluster, names
     with steady_load(url, clients=12, tokens=150):
         reading = wait_until(reading_with_all_requests, status, 180)
         text = status()
-    print(text)
 
     assert [frontend["error"] for frontend in reading["frontends"]] == [None, None]
     assert reading["resource"]["last_scale"] == cluster.get("-n", namespace, "llmd/sim")["status"]["lastScale"]
