@@ -369,7 +369,7 @@ spec:
                 - to
                 - reason
                 type: object
-                description: The autoscaler's last change.
+                description: The last change in the number of workers wanted.
               conditions:
                 description: Ready, Progressing and Degraded.
                 items:

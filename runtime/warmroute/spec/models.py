@@ -286,6 +286,6 @@ class Status(_Model):
     selector: str = ""
     """The label selector of the worker pods."""
     last_scale: Scale | None = None
-    """The autoscaler's last change."""
+    """The last change in the number of workers wanted."""
     conditions: list[Condition] = []
     """Ready, Progressing and Degraded."""
