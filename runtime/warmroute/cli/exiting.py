@@ -6,8 +6,8 @@ import threading
 from warmroute.cli.terminal import say
 from warmroute.protocol.log_lines import ERROR_PREFIX
 
-# vLLM takes up to 5 s to end its own processes.
-_CLEANUP_S = 10
+# vLLM takes about 10 s to give up on a process of its own that hangs, and kill it.
+_CLEANUP_S = 20
 
 
 def exit_soon_at_the_latest(*, is_failure: bool) -> None:
