@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, processes, python, model_folder):
         self.port = free_port()
         self.server_url = f"http://127.0.0.1:{self.port}"
-        self.ours = run_documented(processes, "warmroute run out=", self.server_url)
+        self.ours = run_documented(processes, "in=http out=http", self.server_url)
         (command,) = documented(PAGE, "vllm serve")
         self.server = processes.start(
             python.with_name("vllm"),
@@ -100,7 +100,9 @@ def test_predicted_hits_are_the_measured_ones_even_of_what_others_cached(fleet):
 def test_a_late_worker_replays_the_events_or_else_learns_an_old_prefix(fleet, processes):
     (source,) = httpx.get(f"{fleet.server_url}/kv_event_sources").json().values()
     without_replay = ("--", f"--kv-events-endpoint={source['endpoint']}")
-    started = [run_documented(processes, "run out=", fleet.server_url, *flags) for flags in ((), without_replay)]
+    started = [
+        run_documented(processes, "in=http out=http", fleet.server_url, *flags) for flags in ((), without_replay)
+    ]
     replaying, learning = (each.url() for each in started)
 
     assert predicted_and_measured(replaying, OLD_PREFIX) == (64, 64)
