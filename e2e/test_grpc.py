@@ -84,4 +84,5 @@ def test_a_port_that_another_grpc_server_would_share_is_busy(processes, command)
 def test_a_worker_refuses_the_flag(processes):
     worker = processes.warmroute("run", "in=dyn://chat", "out=sim", "--grpc-port=0")
 
-    assert (worker.popen.wait(60), worker.stderr.startswith("error: a worker serves no API")) == (1, True)
+    assert worker.popen.wait(60) == 1
+    assert worker.stderr.startswith("error: --grpc-port does nothing for in=dyn://chat")

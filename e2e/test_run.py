@@ -70,6 +70,7 @@ def test_a_frozen_workers_stream_moves_long_before_its_lease_ends(start, etcd):
     etcd.start()
     frontend = start("in=http", "out=dyn://chat", "--http-port=0", "--name=sim")
     frozen = start("in=dyn://chat", "out=sim")
+    frozen_id = frozen.wait_for(r"as worker (\S+)")[1]
     completions, request = client(frontend.url()).completions, {"model": "sim", "prompt": "hello", "max_tokens": 200}
     chunks = completions.create(**request, stream=True)
 
@@ -77,7 +78,7 @@ def test_a_frozen_workers_stream_moves_long_before_its_lease_ends(start, etcd):
     start("in=dyn://chat", "out=sim")
 
     frontend.wait_for("has been silent for 4 s: moving its 1 streams")
-    assert frozen.wait_for(r"as worker (\S+)")[1] in " ".join(etcd.keys())
+    assert frozen_id in " ".join(etcd.keys())
     assert "".join(chunk.choices[0].text for chunk in chunks) == completions.create(**request).choices[0].text
 
 

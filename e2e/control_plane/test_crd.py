@@ -17,7 +17,7 @@ from warmroute.spec.validation import SpecError
         ("chat", {}, "spec.model: Required"),
         ("chat", {"model": "m", "replica": 2}, 'unknown field "spec.replica"'),
         ("chat", {"model": "m", "replicas": -1}, "greater than or equal to 0"),
-        ("chat", {"model": "m", "engine": "tgi"}, "use auto, vllm, transformers, sim or pytok:FILE"),
+        ("chat", {"model": "m", "engine": "tgi"}, "use auto, vllm, transformers, sim, echo_full"),
         (
             "chat",
             {"model": "m", "autoscaling": {"minReplicas": 3, "maxReplicas": 2}},
