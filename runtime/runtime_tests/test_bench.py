@@ -18,8 +18,8 @@ from warmroute.bench.live.reports import Capacity, Repetition
 from warmroute.bench.live.sweep import measure_cell, summarize_cell, sweep_warnings
 from warmroute.bench.results import Spread
 from warmroute.bench.traces import Request
-from warmroute.cli import bench, bench_sweep
 from warmroute.cli.arguments import build_parser, parse_arguments
+from warmroute.cli.bench import command, sweep
 from warmroute.cli.grammar import UsageError
 from warmroute.engines.engine import EngineDiedError
 from warmroute.protocol.errors import SetupError
@@ -29,7 +29,7 @@ SAVED = Path(__file__).parent / "test_bench_v1"
 
 
 def run(*words):
-    bench.main(parse_arguments(["bench", *map(str, words)]))
+    command.main(parse_arguments(["bench", *map(str, words)]))
 
 
 def repetition(duration_s, ttft_s=0.5, prompt_tokens=100, output_tokens=10):
@@ -52,8 +52,8 @@ def load(monkeypatch):
 
     def load(engine):
         calls = []
-        monkeypatch.setattr(bench_sweep, "resolve_engine", lambda name, _: name)
-        monkeypatch.setattr(bench_sweep, "load_engine", lambda *call: calls.append(call) or engine)
+        monkeypatch.setattr(sweep, "resolve_engine", lambda name, _: name)
+        monkeypatch.setattr(sweep, "load_engine", lambda *call: calls.append(call) or engine)
         return calls
 
     return load

@@ -11,11 +11,12 @@ import msgspec
 import pytest
 
 from runtime_tests.stack import Puppet, Stack, cached_tokens, sim, until
-from warmroute.cli import status, status_snapshot, status_url
 from warmroute.cli.arguments import build_parser, parse_arguments
 from warmroute.cli.grammar import UsageError
-from warmroute.cli.status_snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
-from warmroute.cli.status_text import status_lines
+from warmroute.cli.status import command
+from warmroute.cli.status import snapshot as snapshot_module
+from warmroute.cli.status.snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
+from warmroute.cli.status.text import status_lines
 from warmroute.frontend.status import status_report
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.status import STATUS_PATH, FrontendReport, ModelReport, WorkerReport
@@ -27,7 +28,7 @@ NOW = datetime(2030, 1, 1, tzinfo=UTC)
 @pytest.fixture
 def show(capsys):
     async def show(*words):
-        await asyncio.to_thread(status.main, parse_arguments(["status", *words]))
+        await asyncio.to_thread(command.main, parse_arguments(["status", *words]))
         return capsys.readouterr().out
 
     return show
@@ -168,7 +169,7 @@ async def test_another_kind_of_server_is_named_as_such_without_the_urls_password
 
 
 async def test_a_port_that_refuses_or_never_answers_fails_even_a_watch(show, monkeypatch):
-    monkeypatch.setattr(status_url, "_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("warmroute.cli.status.url._TIMEOUT_S", 0.5)
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{listener.getsockname()[1]}"
@@ -185,7 +186,7 @@ async def test_a_resource_needs_the_extra_and_a_kubeconfig(show, monkeypatch, tm
     with pytest.raises(SetupError, match=r"there is no kubeconfig at .*absent"):
         await show("chat")
 
-    monkeypatch.setattr(status, "is_installed", lambda _: False)
+    monkeypatch.setattr(command, "is_installed", lambda _: False)
     with pytest.raises(SetupError, match=r"\[operator\]"):
         await show("chat")
 
@@ -199,8 +200,8 @@ async def test_what_is_neither_a_url_nor_a_name_is_a_usage_error(show, words):
 
 
 def test_the_page_names_every_flag_and_every_field_of_the_json():
-    structs = [each for each in vars(status_snapshot).values() if isinstance(each, type)]
-    public = [each for each in structs if each.__module__ == status_snapshot.__name__]
+    structs = [each for each in vars(snapshot_module).values() if isinstance(each, type)]
+    public = [each for each in structs if each.__module__ == snapshot_module.__name__]
     fields = {field.encode_name for struct in public for field in msgspec.structs.fields(struct)}
     flag_cells = " ".join(re.findall(r"^\| (`-.*?) \|", PAGE, re.M))
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from warmroute import __version__
 from warmroute.cli import values
-from warmroute.cli.bench_grammar import add_bench
+from warmroute.cli.bench.flags import add_bench
 from warmroute.cli.grammar import Parser
-from warmroute.cli.simulate_grammar import add_simulation
-from warmroute.cli.status_grammar import add_status
+from warmroute.cli.simulate.flags import add_simulate
+from warmroute.cli.status.flags import add_status
 from warmroute.engines.flags import count, duration, json_object
 from warmroute.engines.machine import ENGINES, is_engine_installed
 
@@ -149,7 +149,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     render.add_argument("file", type=Path, metavar="FILE")
     _add_pod_settings(render)
 
-    add_simulation(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
+    add_simulate(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
     add_status(command("status", "Show a fleet's workers, queue and last scaling decision."))
     add_bench(command("bench", "Measure an engine or a server: sweep sizes, or replay traffic."))
 

@@ -11,6 +11,9 @@ from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import configure_logging, say
 from warmroute.protocol.log_lines import ERROR_PREFIX
 
+# The commands that have a package, and not one module.
+_PACKAGES = ("bench", "simulate", "status")
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     # A container's first process ignores SIGTERM unless it has a handler. A command may replace this one.
@@ -30,8 +33,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
     level = getattr(arguments, "log_level", "info")
     configure_logging(level, as_json=getattr(arguments, "log_format", "text") == "json")
+    module = f"{arguments.command}.command" if arguments.command in _PACKAGES else arguments.command
     try:
-        importlib.import_module(f"warmroute.cli.{arguments.command}").main(arguments)
+        importlib.import_module(f"warmroute.cli.{module}").main(arguments)
     except (SetupError, SpecError) as error:
         if level == "debug":
             raise

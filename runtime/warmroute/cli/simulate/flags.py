@@ -19,7 +19,7 @@ def add_traffic(command: Parser) -> None:
     command.flag("--trace-block-size", help="the tokens that one of a trace's hash_ids covers", default="512", **whole)
 
 
-def add_simulation(command: Parser) -> None:
+def add_simulate(command: Parser) -> None:
     add_traffic(command)
     whole: dict[str, Any] = {"type": count, "metavar": "N"}
     several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}

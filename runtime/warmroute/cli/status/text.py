@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from warmroute.cli.status_snapshot import Model, Resource, Snapshot, Worker
+from warmroute.cli.status.snapshot import Model, Resource, Snapshot, Worker
 from warmroute.cli.terminal import printable
 
 _HEADINGS = ("WORKER", "STATE", "RUNNING", "WAITING", "KV USED", "KV FILLED", "HIT RATE", "PREDICTED")

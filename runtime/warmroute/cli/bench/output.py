@@ -6,8 +6,8 @@ import sys
 
 from warmroute.bench.live import formats
 from warmroute.bench.live.reports import Report, SweepReport, as_json
-from warmroute.cli.bench_files import check_plot, check_writable, writing
 from warmroute.cli.grammar import UsageError
+from warmroute.cli.result_files import check_plot, check_writable, writing
 from warmroute.cli.terminal import printable, say
 from warmroute.protocol.errors import SetupError
 

@@ -15,10 +15,10 @@ from functools import partial
 import msgspec
 
 from warmroute.cli.grammar import UsageError
-from warmroute.cli.status_grammar import DEFAULT_URL
-from warmroute.cli.status_snapshot import Snapshot
-from warmroute.cli.status_text import status_lines
-from warmroute.cli.status_url import open_url
+from warmroute.cli.status.flags import DEFAULT_URL
+from warmroute.cli.status.snapshot import Snapshot
+from warmroute.cli.status.text import status_lines
+from warmroute.cli.status.url import open_url
 from warmroute.cli.terminal import printable, say
 from warmroute.engines.machine import is_installed
 from warmroute.protocol.errors import SetupError
@@ -47,7 +47,7 @@ def _source(arguments: argparse.Namespace) -> _Source:
     if not is_installed("kubernetes"):
         remedy = "run pip install '.[operator]' in a checkout, or give a frontend's URL"
         raise SetupError(f"reading the LLMDeployment {target} needs the kubernetes package: {remedy}")
-    from warmroute.cli.status_resource import open_resource
+    from warmroute.cli.status.resource import open_resource
 
     return partial(open_resource, target, arguments.namespace, arguments.context)
 

@@ -17,8 +17,8 @@ from warmroute.bench.results import Report, Result, table
 from warmroute.bench.rivals import POLICIES
 from warmroute.bench.scenario import Scenario, find_traffic
 from warmroute.bench.search import fewest_workers, highest_speed
-from warmroute.cli.bench_files import check_plot, writing
 from warmroute.cli.grammar import UsageError
+from warmroute.cli.result_files import check_plot, writing
 from warmroute.cli.terminal import printable, say
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError

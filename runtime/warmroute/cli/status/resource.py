@@ -9,7 +9,7 @@ from functools import partial
 import aiohttp
 import msgspec
 
-from warmroute.cli.status_snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
+from warmroute.cli.status.snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
 from warmroute.spec.models import HTTP_PORT, KIND

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from warmroute.cli import values
 from warmroute.cli.grammar import Parser
-from warmroute.cli.simulate_grammar import add_traffic
+from warmroute.cli.simulate.flags import add_traffic
 from warmroute.engines.flags import count
 
 _WHOLE: dict[str, Any] = {"type": count, "metavar": "N"}

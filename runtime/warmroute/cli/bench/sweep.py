@@ -16,7 +16,7 @@ from warmroute.bench.live.reports import Capacity, Cell, SweepReport
 from warmroute.bench.live.server_target import connect
 from warmroute.bench.live.sweep import measure_cell, sweep_warnings
 from warmroute.bench.live.target import NoAnswerError, Target, remedy
-from warmroute.cli.bench_output import deliver
+from warmroute.cli.bench.output import deliver
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.terminal import say
 from warmroute.engines.catalog import kind_of, load_engine, resolve_engine

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from warmroute.cli.status_snapshot import Frontend, Snapshot, merge
+from warmroute.cli.status.snapshot import Frontend, Snapshot, merge
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from warmroute.bench.live.fit import fit_rates
 from warmroute.bench.live.reports import SweepReport, read_report
-from warmroute.cli.bench_output import check_output, deliver
-from warmroute.cli.bench_replay import replay
-from warmroute.cli.bench_sweep import sweep
+from warmroute.cli.bench.output import check_output, deliver
+from warmroute.cli.bench.replay import replay
+from warmroute.cli.bench.sweep import sweep
 from warmroute.cli.grammar import UsageError
 
 

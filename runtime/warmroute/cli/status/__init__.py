@@ -1,0 +1,1 @@
+"""`warmroute status`. Every `--help` imports `flags`, so that and this file must stay light."""
