@@ -1,7 +1,6 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
 
 import argparse
-import difflib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +65,77 @@ def _add_pod_settings(command: Parser) -> None:
         )
 
 
+def _add_up(command: Parser) -> None:
+    command.add_argument("file", type=Path, metavar="FILE")
+    _add_host(command)
+    command.flag(
+        "--http-port", help="the port of the API; 0 picks a free one", default="8080", type=values.port, metavar="N"
+    )
+    _add_grpc_port(command, "frontend.grpcPort, or off")
+
+
+def _add_run(command: Parser) -> None:
+    command.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
+    command.flag("--name", "--model-name", help="the name that clients use (default: the model)")
+    _add_host(command)
+    command.flag(
+        "--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=values.port, metavar="N"
+    )
+    _add_grpc_port(command, "off")
+    command.flag(
+        "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
+    )
+    command.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
+    _add_etcd(command, "http://127.0.0.1:2379")
+    command.flag(
+        "--etcd-credentials",
+        help="a folder with any of ca.crt, tls.crt, tls.key, username, password",
+        type=Path,
+        metavar="FOLDER",
+    )
+    command.flag(
+        "--allowed-origins",
+        help="the web pages that may call the API, with commas between (default: none)",
+        type=values.origins,
+        metavar="ORIGINS",
+    )
+    command.flag(
+        "--params",
+        help='for text, stdin and batch: chat parameters, such as {"max_tokens": 100}',
+        type=json_object,
+        metavar="JSON",
+    )
+    command.flag(
+        "--output",
+        help="for batch: the file for the results (default: output.jsonl, beside the input)",
+        type=Path,
+        dest="batch_output",
+        metavar="FILE",
+    )
+    command.flag("--concurrency", help="for batch: the requests at once (default: 64)", type=count, metavar="N")
+    seconds: dict[str, Any] = {"type": duration, "metavar": "SECONDS"}
+    command.flag("--drain-timeout", help="how long to go on after SIGTERM (default: 100; a frontend, 1200)", **seconds)
+    command.flag(
+        "--stuck-timeout",
+        help="exit when the engine has had work and done none for so long (default: 60)",
+        type=values.positive,
+        metavar="SECONDS",
+    )
+    command.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
+
+
+def _add_operator(command: Parser) -> None:
+    command.flag("--namespace", help="watch only these, with commas between (default: all)", metavar="NS")
+    command.flag("--lease", help="in a pod: act only while holding this Lease", metavar="NAMESPACE/NAME")
+    _add_pod_settings(command)
+    command.flag("--health-port", help="serve /healthz here, on every address", type=values.port, metavar="N")
+
+
+def _add_render(command: Parser) -> None:
+    command.add_argument("file", type=Path, metavar="FILE")
+    _add_pod_settings(command)
+
+
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
     installed = ", ".join(filter(is_engine_installed, ENGINES))
     parser = Parser(
@@ -81,74 +151,11 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         commands[name] = subparsers.add_parser(name, help=summary, description=summary, **options)
         return commands[name]
 
-    up = command("up", "Run an LLMDeployment file on this machine, with no cluster and no etcd.")
-    up.add_argument("file", type=Path, metavar="FILE")
-    _add_host(up)
-    up.flag(
-        "--http-port", help="the port of the API; 0 picks a free one", default="8080", type=values.port, metavar="N"
-    )
-    _add_grpc_port(up, "frontend.grpcPort, or off")
-
+    _add_up(command("up", "Run an LLMDeployment file on this machine, with no cluster and no etcd."))
     usage = "warmroute run [in=IN] [out=OUT] [flags] [-- engine arguments]"
-    run = command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_run_help())
-    run.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
-    run.flag("--name", "--model-name", help="the name that clients use (default: the model)")
-    _add_host(run)
-    run.flag(
-        "--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=values.port, metavar="N"
-    )
-    _add_grpc_port(run, "off")
-    run.flag(
-        "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
-    )
-    run.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
-    _add_etcd(run, "http://127.0.0.1:2379")
-    run.flag(
-        "--etcd-credentials",
-        help="a folder with any of ca.crt, tls.crt, tls.key, username, password",
-        type=Path,
-        metavar="FOLDER",
-    )
-    run.flag(
-        "--allowed-origins",
-        help="the web pages that may call the API, with commas between (default: none)",
-        type=values.origins,
-        metavar="ORIGINS",
-    )
-    run.flag(
-        "--params",
-        help='for text, stdin and batch: chat parameters, such as {"max_tokens": 100}',
-        type=json_object,
-        metavar="JSON",
-    )
-    run.flag(
-        "--output",
-        help="for batch: the file for the results (default: output.jsonl, beside the input)",
-        type=Path,
-        dest="batch_output",
-        metavar="FILE",
-    )
-    run.flag("--concurrency", help="for batch: the requests at once (default: 64)", type=count, metavar="N")
-    seconds: dict[str, Any] = {"type": duration, "metavar": "SECONDS"}
-    run.flag("--drain-timeout", help="how long to go on after SIGTERM (default: 100; a frontend, 1200)", **seconds)
-    run.flag(
-        "--stuck-timeout",
-        help="exit when the engine has had work and done none for so long (default: 60)",
-        type=values.factor,
-        metavar="SECONDS",
-    )
-    run.choice("--router", _POLICIES, help="how a worker is chosen", default="kv")
-
-    operator = command("operator", "Run the controller, in a cluster or with a kubeconfig.")
-    operator.flag("--namespace", help="watch only these, with commas between (default: all)", metavar="NS")
-    operator.flag("--lease", help="in a pod: act only while holding this Lease", metavar="NAMESPACE/NAME")
-    _add_pod_settings(operator)
-    operator.flag("--health-port", help="serve /healthz here, on every address", type=values.port, metavar="N")
-
-    render = command("render", "Check an LLMDeployment file, and print the manifests that it becomes.")
-    render.add_argument("file", type=Path, metavar="FILE")
-    _add_pod_settings(render)
-
+    _add_run(command("run", "Run one process that joins an input to an output.", usage=usage, epilog=_run_help()))
+    _add_operator(command("operator", "Run the controller, in a cluster or with a kubeconfig."))
+    _add_render(command("render", "Check an LLMDeployment file, and print the manifests that it becomes."))
     add_simulate(command("simulate", "Replay traffic in virtual time, to compare policies or to size a fleet."))
     add_status(command("status", "Show a fleet's workers, queue and last scaling decision."))
     add_bench(command("bench", "Measure an engine or a server: sweep sizes, or replay traffic."))
@@ -166,7 +173,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ours, engine_args = ours[:cut], ours[cut + 1 :]
     parser, commands = build_parser()
     arguments, words = parser.parse_known_args(ours)
-    command = commands[arguments.command]
     arguments.engine_args = engine_args
     if arguments.command == "run":
         arguments.input, arguments.output = None, "auto"
@@ -174,10 +180,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         name, has_value, value = word.partition("=")
         if arguments.command == "run" and has_value and name in ("in", "out"):
             setattr(arguments, f"{name}put", value)
-        elif close := difflib.get_close_matches(name, command.flags, n=1, cutoff=0.8):
-            command.error(f"there is no flag {name}: did you mean {close[0]}?")
-        elif arguments.command == "run" and name.startswith("-"):
-            command.error(f"there is no flag {name}: if it is the engine's, put it after --")
         else:
-            command.error(f"{name} is not expected here")
+            commands[arguments.command].refuse(word, has_engine=arguments.command == "run")
     return arguments

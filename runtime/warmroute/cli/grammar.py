@@ -1,6 +1,7 @@
 """The parser that every command's flags are declared on."""
 
 import argparse
+import difflib
 import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -18,6 +19,15 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
+    def refuse(self, word: str, *, has_engine: bool) -> NoReturn:
+        """For a word of the command line that is none of this parser's."""
+        name = word.partition("=")[0]
+        if close := difflib.get_close_matches(name, self.flags, n=1, cutoff=0.8):
+            self.error(f"there is no flag {name}: did you mean {close[0]}?")
+        if has_engine and name.startswith("-"):
+            self.error(f"there is no flag {name}: if it is the engine's, put it after --")
+        self.error(f"{name} is not expected here")
+
     def flag(self, name: str, *aliases: str, help: str, default: str | None = None, **options: Any) -> None:
         """A flag that falls back on its WARMROUTE_* variable, whose value is checked in the same way."""
         variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
@@ -25,9 +35,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
         self.flags += [name, *aliases]
 
-    def switch(self, name: str, *, help: str) -> None:
-        self.add_argument(name, help=help, action="store_true")
-        self.flags.append(name)
+    def switch(self, name: str, *aliases: str, help: str) -> None:
+        self.add_argument(name, *aliases, help=help, action="store_true")
+        self.flags += [name, *aliases]
 
     def choice(self, name: str, choices: Sequence[str], *, help: str, default: str | None) -> None:
         def check(value: str) -> str:

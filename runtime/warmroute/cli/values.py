@@ -27,14 +27,14 @@ def origins(text: str) -> list[str]:
     return found
 
 
-def factor(text: str) -> float:
+def positive(text: str) -> float:
     if not re.fullmatch(r"\d{0,6}(\.\d{0,6})?", text.strip()) or not text.strip(" .0"):
         raise ArgumentTypeError(f"{text!r} is not a decimal number above 0")
     return float(text)
 
 
-def factors(text: str) -> list[float]:
-    return [factor(part) for part in text.split(",")]
+def positives(text: str) -> list[float]:
+    return [positive(part) for part in text.split(",")]
 
 
 def latency_target(text: str) -> dict[str, float]:
@@ -43,5 +43,5 @@ def latency_target(text: str) -> dict[str, float]:
         figure, has_value, seconds = part.partition("=")
         if not (has_value and _FIGURE.fullmatch(figure)):
             raise ArgumentTypeError(f"{part!r} is not like ttft_p90=2: use ttft or latency, with mean, p50, p90 or p99")
-        target[figure] = factor(seconds)
+        target[figure] = positive(seconds)
     return target

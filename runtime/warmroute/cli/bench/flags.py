@@ -1,7 +1,6 @@
 """The flags of `warmroute bench`."""
 
 from argparse import SUPPRESS, ArgumentTypeError
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -27,13 +26,8 @@ class _Action(Parser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         arguments, words = super().parse_known_args(args, namespace)
-        for word in words:
-            name = word.partition("=")[0]
-            if close := get_close_matches(name, self.flags, n=1, cutoff=0.8):
-                self.error(f"there is no flag {name}: did you mean {close[0]}?")
-            if name.startswith("-") and "--engine" in self.flags:
-                self.error(f"there is no flag {name}: if it is the engine's, put it after --")
-            self.error(f"{name} is not expected here")
+        if words:
+            self.refuse(words[0], has_engine="--engine" in self.flags)
         return arguments, words
 
 
@@ -62,9 +56,9 @@ def _add_sweep(command: Parser) -> None:
     def fmwork(short: str, name: str, spelling: str | None = None, **options: Any) -> None:
         """Its own spelling of the long name stays out of the help."""
         command.flag(name, short, **options)
-        if (spelling := spelling or "--" + name[2:].replace("-", "_")) != name:
-            hidden = {key: value for key, value in options.items() if key == "type"}
-            command.add_argument(spelling, dest=name[2:].replace("-", "_"), help=SUPPRESS, default=SUPPRESS, **hidden)
+        dest = name.removeprefix("--").replace("-", "_")
+        if (spelling := spelling or f"--{dest}") != name:
+            command.add_argument(spelling, dest=dest, type=options.get("type", str), help=SUPPRESS, default=SUPPRESS)
 
     sizes: dict[str, Any] = {"type": _sizes, "metavar": "N,..."}
     fmwork(
@@ -82,10 +76,9 @@ def _add_sweep(command: Parser) -> None:
     fmwork("-d", "--dtype", help="as in vLLM")
     fmwork("-q", "--quantization", help="as in vLLM", metavar="METHOD")
     fmwork("-k", "--kv-cache-dtype", help="as in vLLM", metavar="DTYPE")
-    fmwork("-u", "--gpu-memory-utilization", help="as in vLLM", type=values.factor, metavar="SHARE")
-    command.add_argument("--enforce-eager", "-e", help="as in vLLM", action="store_true")
+    fmwork("-u", "--gpu-memory-utilization", help="as in vLLM", type=values.positive, metavar="SHARE")
+    command.switch("--enforce-eager", "-e", help="as in vLLM")
     command.add_argument("--enforce_eager", help=SUPPRESS, action="store_true")
-    command.flags += ["--enforce-eager", "-e"]
     fmwork("-M", "--max-num-seqs", help="as in vLLM; with --url, it tells the fit what the server has", **_WHOLE)
     command.flag("--max-num-batched-tokens", help="as in vLLM; with --url, it tells the fit too", **_WHOLE)
     fmwork("-s", "--num-scheduler-steps", help="gone from vLLM, so only 1 is taken", **_WHOLE)
@@ -94,7 +87,7 @@ def _add_sweep(command: Parser) -> None:
 def _add_replay(command: Parser) -> None:
     _add_server(command, "an OpenAI-compatible server", "http://127.0.0.1:8080")
     command.flag("--model", "-m", help="the served name (default: the server's only one)")
-    command.flag("--speed", help="multiplies the rate of requests", default="1", type=values.factor, metavar="X")
+    command.flag("--speed", help="multiplies the rate of requests", default="1", type=values.positive, metavar="X")
     add_traffic(command)
     command.flag("--max-model-len", help="cut longer requests to this many tokens", **_WHOLE)
     limits = "a good request's limits in seconds, on ttft, tbt or latency"
@@ -106,7 +99,7 @@ def _add_server(command: Parser, meaning: str, default: str | None) -> None:
     command.flag("--url", help=meaning, default=default, type=_base_url)
     forms = ("ids", "text", "chat")
     command.choice("--prompts", forms, help="how to send prompts (default: the first that works)", default=None)
-    command.flag("--timeout", help="for one whole answer", default="900", type=values.factor, metavar="SECONDS")
+    command.flag("--timeout", help="for one whole answer", default="900", type=values.positive, metavar="SECONDS")
 
 
 def _add_fit(command: Parser) -> None:
@@ -131,7 +124,7 @@ def _slo(text: str) -> dict[str, float]:
         name, has_value, seconds = part.partition("=")
         if not has_value or name not in ("ttft", "tbt", "latency"):
             raise ArgumentTypeError(f"{part!r} is not like ttft=2: use ttft, tbt or latency, with seconds")
-        limits[name] = values.factor(seconds)
+        limits[name] = values.positive(seconds)
     return limits
 
 

@@ -22,7 +22,7 @@ def add_traffic(command: Parser) -> None:
 def add_simulate(command: Parser) -> None:
     add_traffic(command)
     whole: dict[str, Any] = {"type": count, "metavar": "N"}
-    several: dict[str, Any] = {"type": values.factors, "metavar": "X,...", "default": "1"}
+    several: dict[str, Any] = {"type": values.positives, "metavar": "X,...", "default": "1"}
     command.flag("--workers", help="how many workers", default="8", **whole)
     command.flag("--speed", help="multiplies the rate of requests; several values give a curve", **several)
     command.flag("--policy", help="the policies to compare (default: all)", type=values.names, metavar="NAME,...")

@@ -25,7 +25,7 @@ def add_status(command: Parser) -> None:
     )
     command.flag("--context", help="the kubeconfig's context (default: the current one)", metavar="NAME")
     command.switch("--watch", help="show it again and again, until Ctrl-C")
-    command.flag("--interval", help="the pause of --watch", default="2", type=values.factor, metavar="SECONDS")
+    command.flag("--interval", help="the pause of --watch", default="2", type=values.positive, metavar="SECONDS")
     command.switch("--json", help="print JSON; with --watch, an object a line")
 
 
