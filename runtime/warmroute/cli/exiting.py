@@ -1,6 +1,8 @@
-"""The way out for a process that an engine will not let go of."""
+"""How a process ends: on a signal, without a reader, or with an engine that will not let go."""
 
 import os
+import signal
+import sys
 import threading
 
 from warmroute.cli.terminal import say
@@ -8,6 +10,16 @@ from warmroute.protocol.log_lines import ERROR_PREFIX
 
 # vLLM takes about 10 s to give up on a process of its own that hangs, and kill it.
 _CLEANUP_S = 20
+
+
+def stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
+
+
+def discard_stdout() -> None:
+    """After a broken pipe, as `| head` leaves. Python would complain when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def exit_soon_at_the_latest(*, is_failure: bool) -> None:

@@ -1,12 +1,12 @@
 """The files that a measurement goes to. They are checked before it starts, since it can take an hour."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from warmroute.cli.grammar import UsageError
+from warmroute.engines.machine import is_installed
 from warmroute.protocol.errors import SetupError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -16,7 +16,7 @@ def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"cannot plot to {path}: end its name in {', '.join(_PLOT_SUFFIXES)}")
     check_writable(path)
-    if not importlib.util.find_spec("matplotlib"):
+    if not is_installed("matplotlib"):
         raise SetupError("--plot needs matplotlib: install warmroute[plots]")
 
 

@@ -6,7 +6,6 @@ import json
 import os
 import secrets
 import shlex
-import signal
 import socket
 import tempfile
 import time
@@ -17,6 +16,7 @@ from http.client import HTTPConnection
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.cli import child
+from warmroute.cli.exiting import stop_signals
 from warmroute.cli.local_plan import cluster_only_fields, plain_environment, with_fixed_replicas, worker_devices
 from warmroute.cli.sockets import grpc_note, listen, local_endpoint
 from warmroute.cli.supervisor import Program, keep_running
@@ -103,10 +103,8 @@ def _programs(
 
 async def _supervise(programs: Sequence[Program], spec: Spec, endpoint: Endpoint, grpc: str) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not is_under_nohup:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     ready = {program.name: asyncio.Event() for program in programs}
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(keep_running(program, ready[program.name])) for program in programs]

@@ -2,10 +2,10 @@
 
 import argparse
 import os
-import sys
 
 from warmroute.bench.live import formats
 from warmroute.bench.live.reports import Report, SweepReport, as_json
+from warmroute.cli.exiting import discard_stdout
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.result_files import check_plot, check_writable, writing
 from warmroute.cli.terminal import printable, say
@@ -31,8 +31,7 @@ def deliver(report: Report, arguments: argparse.Namespace) -> None:
     try:
         _print(report, "json" if arguments.json else arguments.format)
     except BrokenPipeError:
-        # As after `| head`. Python would try again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
     finally:
         if arguments.save:
             mode = "w" if arguments.overwrite else "x"

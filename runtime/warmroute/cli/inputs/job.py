@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Protocol
 
-from warmroute.cli.exiting import exit_soon_at_the_latest
+from warmroute.cli.exiting import exit_soon_at_the_latest, stop_signals
 from warmroute.cli.roles import WorkerRole, listings
 from warmroute.cli.terminal import say
 from warmroute.discovery.registry import Registry
@@ -60,9 +60,7 @@ async def run_job(
         if role:
             on_end = lambda: exit_soon_at_the_latest(is_failure=not working.done())  # noqa: E731
             serving.append(tasks.create_task(role.worker.run(role.listener, on_end)))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                continue  # Under nohup.
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         await asyncio.wait([working])
         for task in serving:

@@ -14,6 +14,7 @@ from functools import partial
 
 import msgspec
 
+from warmroute.cli.exiting import discard_stdout
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.status.flags import DEFAULT_URL
 from warmroute.cli.status.snapshot import Snapshot
@@ -33,8 +34,7 @@ def main(arguments: argparse.Namespace) -> None:
     try:
         asyncio.run(_watch(source, arguments) if arguments.watch else _show_once(source, arguments))
     except BrokenPipeError:
-        # As after `| head`. Python would complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         sys.exit(128 + signal.SIGPIPE)
 
 
