@@ -41,7 +41,7 @@ class _SomeTicks(LogFormatter):
         return super().__call__(x, pos) and f"{x:g}"
 
 
-def draw(results: Sequence[Result], path: Path, *, title: str, search: str | None) -> None:
+def draw_simulation(results: Sequence[Result], path: Path, *, title: str, search: str | None) -> None:
     """Curves over the load where there are several speeds, else a bar for each policy."""
     panels = [_SEARCH_PANELS[search], *_PANELS[1:]] if search else _PANELS
     policies = list(dict.fromkeys(result.policy for result in results))

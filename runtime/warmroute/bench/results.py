@@ -1,10 +1,11 @@
-"""The figures of a replay, as a table and as the JSON that users keep."""
+"""The figures of a simulation, as a table and as the JSON that users keep."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
 from msgspec import Struct
 
+from warmroute.bench.columns import aligned
 from warmroute.bench.fleet import Record
 
 
@@ -43,7 +44,7 @@ class Result(Struct, frozen=True, omit_defaults=True):
         return float(getattr(getattr(self, f"{measure}_s"), statistic))
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class SimulationReport(Struct, frozen=True, kw_only=True):
     """A later release may add fields, and keeps these."""
 
     version: int = 1
@@ -77,12 +78,3 @@ def table(results: Sequence[Result]) -> str:
         load = [str(r.workers), f"{r.speed:g}", str(r.requests), f"{r.requests_per_s:.1f}", f"{r.hit_rate:.1%}"]
         rows.append([name, *load, *(f"{value:.{3 if value < 1 else 2}f} s" for value in seconds)])
     return "\n".join(aligned(rows))
-
-
-def aligned(rows: Sequence[Sequence[str]], *, names: int = 1) -> list[str]:
-    """The first `names` columns are set to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])]).rstrip()
-        for row in rows
-    ]

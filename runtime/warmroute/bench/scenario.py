@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from warmroute.bench.fleet import VirtualFleet
 from warmroute.bench.results import Result, summarize
 from warmroute.bench.rivals import POLICIES
-from warmroute.bench.traces import Request, read_mooncake, sped_up
+from warmroute.bench.traces import Request, read_mooncake
 from warmroute.bench.workloads import WORKLOADS, make_workload
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
@@ -32,7 +32,7 @@ def find_traffic(name: str, requests: int | None, block_tokens: int) -> Sequence
 def requests_of(traffic: Sequence[Request] | BuiltIn, *, speed: float, seed: int) -> list[Request]:
     if isinstance(traffic, BuiltIn):
         return make_workload(traffic.name, traffic.requests, speed=speed, seed=seed)
-    return sped_up(traffic, speed)
+    return [replace(request, at_s=request.at_s / speed) for request in traffic]
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,8 @@ class Scenario:
     worker_speeds: Sequence[float] = (1,)
     seed: int = 0
 
-    def requests(self, speed: float) -> list[Request]:
-        return requests_of(self.traffic, speed=speed, seed=self.seed)
-
     def run(self, policy: str, workers: int, speed: float) -> Result:
-        requests, hardware = self.requests(speed), self.hardware
+        requests, hardware = requests_of(self.traffic, speed=speed, seed=self.seed), self.hardware
         longest = max(request.prompt_tokens + request.output_tokens for request in requests)
         if longest > hardware.cache_tokens // hardware.block_size * hardware.block_size:
             needed = -(-longest // hardware.block_size) * hardware.block_size

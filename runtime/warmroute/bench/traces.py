@@ -79,7 +79,3 @@ def read_mooncake(path: Path, block_tokens: int = _MOONCAKE_BLOCK_TOKENS) -> lis
         raise SetupError(f"{path} has no requests: give a trace with at least one line")
     requests.sort(key=lambda request: request.at_s)
     return [replace(request, at_s=request.at_s - requests[0].at_s) for request in requests]
-
-
-def sped_up(requests: Sequence[Request], speed: float) -> list[Request]:
-    return [replace(request, at_s=request.at_s / speed) for request in requests]

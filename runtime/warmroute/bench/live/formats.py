@@ -7,10 +7,10 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from warmroute.bench.columns import aligned
 from warmroute.bench.live.reports import Cell, Fit, Outcome, ReplayReport, Report, SweepReport
-from warmroute.bench.results import aligned
 
-FIGURE_NAMES = {"ttft_s": "Time to first token", "tbt_s": "Time between tokens"}
+_FIGURE_NAMES = {"ttft_s": "Time to first token", "tbt_s": "Time between tokens"}
 
 
 def title(report: Report) -> str:
@@ -58,7 +58,7 @@ def fit_lines(report: SweepReport, fit: Fit) -> list[str]:
     lines = ["Fitted flags, for `warmroute simulate` and the sim engine:", f"  {_flags(rates)}"]
     if capacity := _flags(asdict(report.capacity)):
         lines += ["Give `warmroute simulate` these too:", f"  {capacity}"]
-    names = FIGURE_NAMES | {"duration_s": "Batch time"}
+    names = _FIGURE_NAMES | {"duration_s": "Batch time"}
     rows = [
         [names[name], f"{miss.median:.1%}", f"{miss.worst:.1%}"] for name in names if (miss := fit.errors.get(name))
     ]
@@ -93,7 +93,7 @@ def _replay_table(report: ReplayReport) -> list[str]:
     ]
     times = [
         [name, *map(seconds, asdict(spread).values())]
-        for field, name in (FIGURE_NAMES | {"latency_s": "Latency", "late_s": "Client's delay in sending"}).items()
+        for field, name in (_FIGURE_NAMES | {"latency_s": "Latency", "late_s": "Client's delay in sending"}).items()
         if (spread := getattr(report, field))
     ]
     return [*aligned(facts, names=2), "", *aligned([["", "Mean", "p50", "p90", "p99"], *times])]

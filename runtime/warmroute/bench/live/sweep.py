@@ -31,17 +31,17 @@ def summarize_cell(input_size: int, output_size: int, batch_size: int, repetitio
         duration_s=duration_s,
         ttft_s=median(r.ttft_s for r in kept),
         last_ttft_s=median(r.last_ttft_s for r in kept),
-        tbt_s=median_of_known(r.tbt_s for r in kept),
+        tbt_s=_median_of_known(r.tbt_s for r in kept),
         output_tokens_per_s=batch_size * output_tokens / duration_s,
         prompt_tokens=median(r.prompt_tokens for r in kept),
         output_tokens=output_tokens,
-        cached_tokens=median_of_known(r.cached_tokens for r in kept),
+        cached_tokens=_median_of_known(r.cached_tokens for r in kept),
         dropped=dropped,
         repetitions=repetitions,
     )
 
 
-def median_of_known(values: Iterable[float | None]) -> float | None:
+def _median_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 
@@ -80,7 +80,7 @@ async def _repeat(target: Target, input_size: int, output_size: int, batch_size:
         duration_s=max(answer.last_token_at for answer in answers) - start,
         ttft_s=median(answer.first_token_at for answer in answers) - start,
         last_ttft_s=max(answer.first_token_at for answer in answers) - start,
-        tbt_s=median_of_known(answer.tbt_s for answer in answers),
+        tbt_s=_median_of_known(answer.tbt_s for answer in answers),
         prompt_tokens=fmean(answer.prompt_tokens for answer in answers),
         output_tokens=fmean(answer.output_tokens for answer in answers),
         cached_tokens=fmean(cached) if cached else None,

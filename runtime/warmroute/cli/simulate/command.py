@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from warmroute.bench.results import Report, Result, table
+from warmroute.bench.results import Result, SimulationReport, table
 from warmroute.bench.rivals import POLICIES
 from warmroute.bench.scenario import Scenario, find_traffic
 from warmroute.bench.search import fewest_workers, highest_speed
@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> None:
     title = printable(f"Simulated: {Path(arguments.trace).name}")
     if arguments.json:
         settings = {name: getattr(arguments, name) for name in _REPORTED_FLAGS}
-        report = Report(trace=printable(arguments.trace), settings=settings, results=results)
+        report = SimulationReport(trace=printable(arguments.trace), settings=settings, results=results)
         sys.stdout.write(msgspec.json.format(msgspec.json.encode(report)).decode() + "\n")
     else:
         print(title, table(results), sep="\n")
@@ -101,7 +101,7 @@ def _run(scenario: Scenario, arguments: argparse.Namespace, run: tuple[str, floa
 
 
 def _plot(results: Sequence[Result], arguments: argparse.Namespace, title: str) -> None:
-    from warmroute.bench.plot import draw
+    from warmroute.bench.plot import draw_simulation
 
     with writing(arguments.plot):
-        draw(results, arguments.plot, title=title, search=arguments.search)
+        draw_simulation(results, arguments.plot, title=title, search=arguments.search)

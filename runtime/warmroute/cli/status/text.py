@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
+from warmroute.bench.columns import aligned
 from warmroute.cli.status.snapshot import Model, Resource, Snapshot, Worker
 from warmroute.cli.terminal import printable
 
 _HEADINGS = ("WORKER", "STATE", "RUNNING", "WAITING", "KV USED", "KV FILLED", "HIT RATE", "PREDICTED")
-_TEXT_COLUMNS = 2
 
 
 def status_lines(snapshot: Snapshot) -> list[str]:
@@ -65,7 +65,7 @@ def _model_lines(model: Model) -> Iterator[str]:
     load = f"{requests} on {count} worker{'s' * (count > 1)}" if count else "no worker is connected"
     yield f"Model {model.name}: {model.queued} queued, {load}"
     if model.workers:
-        yield from _table([_HEADINGS, *map(_row, model.workers)])
+        yield from aligned([_HEADINGS, *map(_row, model.workers)], names=2)
 
 
 def _row(worker: Worker) -> Sequence[str]:
@@ -77,12 +77,3 @@ def _row(worker: Worker) -> Sequence[str]:
         str(worker.waiting),
         *("-" if share is None else f"{share:.0%}" for share in shares),
     )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(
-            cell.ljust(width) if number < _TEXT_COLUMNS else cell.rjust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
