@@ -11,6 +11,7 @@ from operator import mul, sub
 from statistics import median
 
 from warmroute.bench.live.reports import Capacity, Cell, Fit, Miss, Prediction
+from warmroute.engines.sim.rate_flags import RATE_FLAGS
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.frames import Rates
@@ -63,7 +64,8 @@ def fit_rates(cells: Sequence[Cell], capacity: Capacity) -> Fit:
         pairs = [(getattr(guess, name), getattr(cell, name)) for guess, cell in zip(held_out, cells, strict=True)]
         if misses := [abs(guess / truth - 1) for guess, truth in pairs if guess is not None and truth]:
             errors[name] = Miss(median(misses), max(misses))
-    step, prefill, kv = (round(rate * unit, 3) for rate, unit in zip(_solve(works), (1e3, 1e6, 1e9), strict=True))
+    units = (unit for unit, _ in RATE_FLAGS.values())
+    step, prefill, kv = (round(rate * unit, 3) for rate, unit in zip(_solve(works), units, strict=True))
     return Fit(step_ms=step, prefill_us_per_token=prefill, kv_ns_per_token=kv, held_out=held_out, errors=errors)
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from warmroute.bench.columns import aligned
 from warmroute.bench.live.reports import Cell, Fit, Outcome, ReplayReport, Report, SweepReport
+from warmroute.engines.sim.rate_flags import RATE_FLAGS
 
 _FIGURE_NAMES = {"ttft_s": "Time to first token", "tbt_s": "Time between tokens"}
 
@@ -54,7 +55,7 @@ def fmwork_lines(report: SweepReport) -> Iterator[str]:
 
 
 def fit_lines(report: SweepReport, fit: Fit) -> list[str]:
-    rates = {name: getattr(fit, name) for name in ("step_ms", "prefill_us_per_token", "kv_ns_per_token")}
+    rates = {name: getattr(fit, name) for name in RATE_FLAGS}
     lines = ["Fitted flags, for `warmroute simulate` and the sim engine:", f"  {_flags(rates)}"]
     if capacity := _flags(asdict(report.capacity)):
         lines += ["Give `warmroute simulate` these too:", f"  {capacity}"]

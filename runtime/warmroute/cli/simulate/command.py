@@ -20,13 +20,13 @@ from warmroute.bench.search import fewest_workers, highest_speed
 from warmroute.cli.grammar import UsageError
 from warmroute.cli.result_files import check_plot, writing
 from warmroute.cli.terminal import printable, say
+from warmroute.engines.sim.rate_flags import RATE_FLAGS, read_rates
 from warmroute.engines.sim.scheduler import Hardware
 from warmroute.protocol.errors import SetupError
-from warmroute.protocol.frames import Rates
 
 _REPORTED_FLAGS = (
     *("cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens", "worker_speeds"),
-    *("step_ms", "prefill_us_per_token", "kv_ns_per_token", "trace_block_size", "seed", "target", "search"),
+    *(*RATE_FLAGS, "trace_block_size", "seed", "target", "search"),
 )
 
 
@@ -71,7 +71,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _scenario(arguments: argparse.Namespace) -> Scenario:
     hardware = Hardware(
-        Rates(arguments.step_ms / 1e3, arguments.prefill_us_per_token / 1e6, arguments.kv_ns_per_token / 1e9),
+        read_rates(arguments),
         arguments.cache_tokens,
         arguments.block_size,
         arguments.max_num_seqs,

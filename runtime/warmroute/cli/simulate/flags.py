@@ -5,7 +5,8 @@ from typing import Any
 
 from warmroute.cli import values
 from warmroute.cli.grammar import Parser
-from warmroute.engines.flags import count, duration
+from warmroute.engines.flags import count
+from warmroute.engines.sim.rate_flags import add_rate_flags
 from warmroute.engines.sim.scheduler import Hardware
 
 
@@ -39,9 +40,4 @@ def add_simulate(command: Parser) -> None:
     command.flag(
         "--max-num-batched-tokens", help="the tokens in a step", default=str(Hardware.max_batch_tokens), **whole
     )
-    for name, meaning, default in (
-        ("--step-ms", "a step's fixed time", Hardware.rates.step_s * 1e3),
-        ("--prefill-us-per-token", "added for each prompt token computed", Hardware.rates.prefill_token_s * 1e6),
-        ("--kv-ns-per-token", "added for each token attended to", Hardware.rates.held_token_s * 1e9),
-    ):
-        command.flag(name, help=meaning, default=f"{default:g}", type=duration, metavar="X")
+    add_rate_flags(command.flag)
