@@ -1,20 +1,21 @@
 """The fields of an LLMDeployment. Their docstrings become the CRD's descriptions, which `kubectl explain` shows."""
 
-import json
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    GetPydanticSchema,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
+
+from warmroute.spec.values import (
+    Count,
+    Name,
+    ObjectName,
+    Passthrough,
+    Positive,
+    Text,
+    as_whole_number,
+    matching,
+    without_nulls,
+)
 
 GROUP = "warmroute.dev"
 VERSION = "v1alpha1"
@@ -31,37 +32,10 @@ BUILT_IN_MODEL = "sim"
 
 Policy = Literal["kv", "round-robin", "least-loaded", "random"]
 
-
-def _as_text(value: object) -> object:
-    """YAML reads an unquoted 2048, 0.9 or {"image": 1} as something else than the string that its author meant."""
-    return json.dumps(value, default=str) if isinstance(value, int | float | dict | list) else value
-
-
-def _as_whole_number(value: object) -> object:
-    """The API server takes 2.0 for 2."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value if item is not None] if isinstance(value, list) else value
-
-
-def _matching(pattern: str, remedy: str) -> Any:
-    """One rule for both `warmroute` and the API server, which gets it as CEL so that it can give the remedy too."""
-
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(remedy)
-        return value
-
-    rule = {"rule": f"self.matches('^({pattern})$')", "message": remedy}
-    schema = {"type": "string", "maxLength": _MAX_NAME_CHARS, "x-kubernetes-validations": [rule]}
-    return GetPydanticSchema(
-        lambda source, handler: handler(Annotated[source, Field(max_length=_MAX_NAME_CHARS), AfterValidator(check)]),
-        lambda *_: dict(schema),
-    )
+_MIN_OVER_MAX = "minReplicas is over maxReplicas: lower the one or raise the other"
+# The frontend's pod has no privileges, which a lower port may need.
+_GRPC_PORT_RULE = f"self >= 1024 && self <= 65535 && self != {HTTP_PORT}"
+_GRPC_PORT_REMEDY = f"choose a port from 1024 to 65535, such as 8033, other than HTTP's {HTTP_PORT}"
 
 
 def _check_grpc_port(port: int) -> int:
@@ -70,31 +44,13 @@ def _check_grpc_port(port: int) -> int:
     return port
 
 
-_MAX_NAME_CHARS = 1024
-_MIN_OVER_MAX = "minReplicas is over maxReplicas: lower the one or raise the other"
-# The frontend's pod has no privileges, which a lower port may need.
-_GRPC_PORT_RULE = f"self >= 1024 && self <= 65535 && self != {HTTP_PORT}"
-_GRPC_PORT_REMEDY = f"choose a port from 1024 to 65535, such as 8033, other than HTTP's {HTTP_PORT}"
-_UNCHECKED = {"x-kubernetes-preserve-unknown-fields": True}
-_Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema(_UNCHECKED)]
-_Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_CHARS)]
-_ObjectName = Annotated[
-    str,
-    _matching("[a-z0-9]([-.a-z0-9]*[a-z0-9])?", "give the object's name, in lower-case letters, digits, '-' and '.'"),
-]
-_Count = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_as_whole_number)]
-_Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_as_whole_number)]
 _GrpcPort = Annotated[
     int,
-    BeforeValidator(_as_whole_number),
+    BeforeValidator(as_whole_number),
     AfterValidator(_check_grpc_port),
     WithJsonSchema(
         {"type": "integer", "x-kubernetes-validations": [{"rule": _GRPC_PORT_RULE, "message": _GRPC_PORT_REMEDY}]}
     ),
-]
-# Kubernetes' own types, which the API server checks when the operator applies the children.
-_Passthrough = Annotated[
-    dict[str, Any], BeforeValidator(_without_nulls), WithJsonSchema({"type": "object", **_UNCHECKED})
 ]
 
 
@@ -116,34 +72,34 @@ class _Model(BaseModel):
 class EnvVar(_Model):
     name: Annotated[str, Field(pattern="^[^=]+$")]
     """The variable's name."""
-    value: _Text | None = None
+    value: Text | None = None
     """Its value."""
-    value_from: _Passthrough | None = None
+    value_from: Passthrough | None = None
     """Where its value comes from, as in a container's env: a Secret, a ConfigMap or a field."""
 
 
 class PodSettings(_Model):
-    image: _Name | None = None
+    image: Name | None = None
     """The container image. By default the one that the chart names."""
-    resources: _Passthrough | None = None
+    resources: Passthrough | None = None
     """The container's requests and limits."""
     env: list[EnvVar] = []
     """Environment variables of the container."""
-    pod_template: _Passthrough | None = None
+    pod_template: Passthrough | None = None
     """Merged over the generated pod template. Lists of named things merge by name; other lists are replaced."""
 
 
 class WorkerSpec(PodSettings):
-    gpus: _Count = 1
+    gpus: Count = 1
     """GPUs for each worker. 0 runs on the CPU; more than 1 sets tensor parallelism."""
     gpu_resource: Annotated[
-        str, _matching("[-.a-z0-9]+/[-._A-Za-z0-9]+", "give a resource's full name, such as amd.com/gpu")
+        str, matching("[-.a-z0-9]+/[-._A-Za-z0-9]+", "give a resource's full name, such as amd.com/gpu")
     ] = "nvidia.com/gpu"
     """The resource that a GPU is requested as, such as amd.com/gpu or a MIG profile."""
 
 
 class FrontendSpec(PodSettings):
-    replicas: _Count = 1
+    replicas: Count = 1
     """How many frontend pods to run."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the Service."""
@@ -163,15 +119,15 @@ class Autoscaling(_Model):
         }
     )
 
-    min_replicas: _Count = 1
+    min_replicas: Count = 1
     """The fewest workers. With 0, an idle model has none, and the first request waits for one."""
-    max_replicas: _Positive
+    max_replicas: Positive
     """The most workers."""
-    target_queue_depth: _Positive = 4
+    target_queue_depth: Positive = 4
     """How many requests may wait, for each worker, before more workers are started."""
-    scale_down_delay_seconds: _Count = 300
+    scale_down_delay_seconds: Count = 300
     """How long fewer workers must have been enough before any is removed."""
-    scale_to_zero_delay_seconds: _Count = 900
+    scale_to_zero_delay_seconds: Count = 900
     """How long the model must have had no request before its last worker is removed."""
 
     @model_validator(mode="after")
@@ -185,32 +141,32 @@ class Autoscaling(_Model):
 
 
 class SecretKey(_Model):
-    name: _ObjectName
+    name: ObjectName
     """A Secret in the resource's namespace."""
-    key: _Name = "token"
+    key: Name = "token"
     """The key in it."""
 
 
 class Volume(_Model):
-    claim_name: _ObjectName
+    claim_name: ObjectName
     """A PersistentVolumeClaim in the resource's namespace."""
 
 
 class ConfigMap(_Model):
-    name: _ObjectName
+    name: ObjectName
     """A ConfigMap in the resource's namespace."""
 
 
 class Spec(_Model):
-    model: _Name
+    model: Name
     """A Hugging Face model id, or a folder. For the sim engine, sim is built in. For pystr it is only a name."""
-    revision: _Name | None = None
+    revision: Name | None = None
     """The model's branch, tag or commit on the hub."""
-    served_model_name: _Name | None = None
+    served_model_name: Name | None = None
     """The name that clients use. By default the model."""
     engine: Annotated[
         str,
-        _matching(
+        matching(
             "auto|vllm|transformers|sim|echo_full|echo_core|(pystr|pytok):.+",
             "use auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE",
         ),
@@ -218,9 +174,9 @@ class Spec(_Model):
     """auto, vllm, transformers, sim, echo_full, echo_core, pystr:FILE or pytok:FILE. In a cluster auto is vllm."""
     engine_config_map: ConfigMap | None = None
     """Holds the engine's file, and any that it imports. A relative FILE is then a key of it."""
-    engine_args: Annotated[list[_Text], BeforeValidator(_without_nulls)] = []
+    engine_args: Annotated[list[Text], BeforeValidator(without_nulls)] = []
     """Flags for the engine, as for vllm serve."""
-    replicas: _Count = 1
+    replicas: Count = 1
     """How many workers to run. kubectl scale, an HPA or KEDA can set this. Ignored under autoscaling."""
     autoscaling: Autoscaling | None = None
     """Lets the operator set the number of workers from the queue."""
