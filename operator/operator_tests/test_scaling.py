@@ -41,7 +41,7 @@ def test_the_first_request_wakes_a_worker_at_once_and_the_decision_has_its_numbe
 
     decision = scaler.decide(11, {0: report(queued=1)})
 
-    assert (decision.replicas, decision.reason) == (
+    assert (decision.after, decision.message) == (
         1,
         "0 to 1 workers: 1 queued, 0 running on 0 ready, 0.0 arriving a second",
     )
@@ -156,7 +156,7 @@ def test_the_limits_hold_and_new_ones_apply_at_once():
 
     scaler.settings = settings(maxReplicas=1)
 
-    assert scaler.obey_limits().reason == "2 to 1 workers: the limits have changed"
+    assert scaler.obey_limits().message == "2 to 1 workers: the limits have changed"
 
 
 def test_the_worker_with_the_fewest_streams_and_then_the_smallest_cache_goes_first():

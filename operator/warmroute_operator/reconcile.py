@@ -142,8 +142,8 @@ class Reconciler:
         if decisions:
             memory.decision = decisions[-1]
         for decision in decisions:
-            _log.info("%s/%s: %s", resource.namespace, resource.name, decision.reason)
-            await self._cluster.create(scaling_event(resource, decision.reason, _now()))
+            _log.info("%s/%s: %s", resource.namespace, resource.name, decision.message)
+            await self._cluster.create(scaling_event(resource, decision.message, _now()))
         return obstacle
 
     async def _price_pods(self, autoscaler: Autoscaler, pods: Sequence[Manifest]) -> None:

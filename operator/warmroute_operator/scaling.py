@@ -36,12 +36,12 @@ def starting_replicas(spec: Spec, live: int) -> int:
 @dataclass(frozen=True)
 class Decision:
     before: int
-    replicas: int
-    why: str
+    after: int
+    reason: str
 
     @property
-    def reason(self) -> str:
-        return f"{self.before} to {self.replicas} workers: {self.why}"
+    def message(self) -> str:
+        return f"{self.before} to {self.after} workers: {self.reason}"
 
 
 class _Speed:
@@ -141,9 +141,9 @@ class Scaler:
         """Call after the settings have changed."""
         return self._move_to(self.replicas, "the limits have changed")
 
-    def _move_to(self, wanted: int, why: str) -> Decision | None:
+    def _move_to(self, wanted: int, reason: str) -> Decision | None:
         before, self.replicas = self.replicas, self.settings.clamp(wanted)
-        return None if self.replicas == before else Decision(before, self.replicas, why)
+        return None if self.replicas == before else Decision(before, self.replicas, reason)
 
     def _count_since_last(self, heard: Mapping[str, FrontendDemand]) -> tuple[int, int]:
         # A frontend's totals count from when it is first heard, and start again when it restarts.

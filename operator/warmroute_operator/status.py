@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from warmroute.spec.models import Condition, Scale, Status
-from warmroute_operator.manifests.metadata import Manifest, selector
+from warmroute_operator.manifests.metadata import Manifest, selector_text
 from warmroute_operator.manifests.service import service_url
 from warmroute_operator.problems import Problem
 from warmroute_operator.scaling import Decision
@@ -81,7 +81,7 @@ def plan_status(
         desired_replicas=workers.desired,
         ready_replicas=workers.ready,
         ready_frontends=frontend.ready,
-        selector=",".join(f"{key}={value}" for key, value in selector(name, "worker").items()),
+        selector=selector_text(name, "worker"),
         last_scale=_last_scale(body, decision or _edited_count(body, workers), now),
         conditions=[
             ready,
@@ -99,12 +99,12 @@ def _edited_count(body: Manifest, workers: Rollout) -> Decision | None:
     before = status.get("desiredReplicas", workers.desired)
     if before == workers.desired or status.get("observedGeneration") == body["metadata"]["generation"]:
         return None
-    why = "the limits have changed" if body["spec"].get("autoscaling") else "set by spec.replicas"
-    return Decision(before, workers.desired, why)
+    reason = "the limits have changed" if body["spec"].get("autoscaling") else "set by spec.replicas"
+    return Decision(before, workers.desired, reason)
 
 
 def _last_scale(body: Manifest, decision: Decision | None, now: str) -> Scale | None:
     last = body.get("status", {}).get("lastScale")
     if decision:
-        last = {"time": now, "from": decision.before, "to": decision.replicas, "reason": decision.why}
+        last = {"time": now, "from": decision.before, "to": decision.after, "reason": decision.reason}
     return Scale.model_validate(last) if last else None

@@ -17,6 +17,10 @@ def selector(name: str, component: Component) -> dict[str, str]:
     return {OWNER_LABEL: name, COMPONENT_LABEL: component}
 
 
+def selector_text(name: str, component: Component) -> str:
+    return ",".join(f"{key}={value}" for key, value in selector(name, component).items())
+
+
 def labels(name: str, component: Component) -> dict[str, str]:
     return selector(name, component) | {
         "app.kubernetes.io/name": "warmroute",

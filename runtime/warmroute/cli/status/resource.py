@@ -14,7 +14,7 @@ from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
 from warmroute.spec.models import HTTP_PORT, KIND
 from warmroute_operator.cluster import ApiError, Cluster, connect_as_user
-from warmroute_operator.manifests.metadata import Manifest, selector
+from warmroute_operator.manifests.metadata import Manifest, selector_text
 
 _FRONTEND_TIMEOUT_S = 5
 _RIGHTS = "get on llmdeployments, list on pods and get on pods/proxy"
@@ -33,8 +33,7 @@ async def _read(cluster: Cluster, namespace: str, name: str) -> Snapshot:
         body = await cluster.get(KIND, namespace, name)
         if body is None:
             raise await _not_found(cluster, namespace, name)
-        labels = ",".join(f"{key}={value}" for key, value in selector(name, "frontend").items())
-        pods = await cluster.list("Pod", namespace, labelSelector=labels)
+        pods = await cluster.list("Pod", namespace, labelSelector=selector_text(name, "frontend"))
         # One that is shutting down has closed its port. Its streams still show in the workers' load.
         staying = {pod["metadata"]["name"]: pod for pod in pods if "deletionTimestamp" not in pod["metadata"]}
         answers = await asyncio.gather(*(_ask(cluster, pod) for pod in staying.values()))
