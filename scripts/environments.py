@@ -14,17 +14,11 @@ def step(text: str) -> None:
     print(f"==> {text}", file=sys.stderr, flush=True)
 
 
-def pip_install(python: Path, *arguments: str | Path, capture: bool = False) -> bool:
+def pip_install(python: Path, *arguments: str | Path, silent: bool = False) -> bool:
     command = [python, "-m", "pip", "install", "--disable-pip-version-check", *arguments]
     # What pip prints is progress, not a result.
-    return (
-        subprocess.run(
-            command,
-            stdout=subprocess.DEVNULL if capture else sys.stderr,
-            stderr=subprocess.DEVNULL if capture else None,
-        ).returncode
-        == 0
-    )
+    output = subprocess.DEVNULL if silent else sys.stderr
+    return subprocess.run(command, stdout=output, stderr=output).returncode == 0
 
 
 def ensure_environment(name: str, lock: str, install_first: Callable[[Path], None] | None = None) -> Path:

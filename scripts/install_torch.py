@@ -23,7 +23,7 @@ def install_torch(python: Path, *, cuda: bool) -> None:
         step("Installing the CPU build of torch, which takes about a minute")
         cpu_build = f"torch=={VERSION}+cpu"
         # A configured mirror may have it. PyTorch's own index is the usual place.
-        installed = pip_install(python, cpu_build, capture=True) or pip_install(
+        installed = pip_install(python, cpu_build, silent=True) or pip_install(
             python, "--quiet", "--retries=1", "--timeout=20", f"--index-url={_CPU_INDEX}", cpu_build
         )
     if not installed:

@@ -42,7 +42,7 @@ _REBUILT = [
 ]
 
 
-class ServedModel(msgspec.Struct, frozen=True):
+class ListedModel(msgspec.Struct, frozen=True):
     id: str
     root: str | None = None
     # Of an adapter.
@@ -51,7 +51,7 @@ class ServedModel(msgspec.Struct, frozen=True):
 
 
 class _Models(msgspec.Struct):
-    data: list[ServedModel]
+    data: list[ListedModel]
 
 
 class _Tokens(msgspec.Struct):
@@ -69,7 +69,7 @@ class Survey:
     passes_chats: bool
 
 
-async def wait_for_model(client: ServerClient, settings: EngineSettings) -> ServedModel:
+async def wait_for_model(client: ServerClient, settings: EngineSettings) -> ListedModel:
     models = await _wait_for_models(client)
     if any(each.parent and each.id in (settings.model, settings.name) for each in models):
         raise SetupError("that model is one of the server's LoRA adapters, which are not served: name its base model")
@@ -79,7 +79,7 @@ async def wait_for_model(client: ServerClient, settings: EngineSettings) -> Serv
     return next((each for each in bases if each.id in (settings.model, settings.name)), bases[0])
 
 
-async def _wait_for_models(client: ServerClient) -> list[ServedModel]:
+async def _wait_for_models(client: ServerClient) -> list[ListedModel]:
     has_said = False
     while True:
         try:
@@ -99,7 +99,7 @@ async def _wait_for_models(client: ServerClient) -> list[ServedModel]:
 
 
 async def survey(
-    client: ServerClient, model: ServedModel, files: str | None, revision: str | None, flags: ChatFlags
+    client: ServerClient, model: ListedModel, files: str | None, revision: str | None, flags: ChatFlags
 ) -> Survey:
     """`files` is the user's word on where the tokenizer is."""
     probe = _Probe(client, model.id)
