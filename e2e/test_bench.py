@@ -5,10 +5,9 @@ import re
 import shlex
 import signal
 
-from e2e.harness.host import ROOT
+from e2e.harness.docs import shell_lines
 
-PAGE = (ROOT / "docs/bench.md").read_text()
-COMMANDS = [line for block in re.findall(r"```sh\n(.*?)```", PAGE, re.S) for line in block.splitlines()]
+COMMANDS = shell_lines("bench.md")
 TRACE = "".join(
     json.dumps({"timestamp": 100 * n, "input_length": 1024, "output_length": 5, "hash_ids": [0, n + 1]}) + "\n"
     for n in range(4)
