@@ -239,6 +239,8 @@ def test_a_file_is_replaced_only_when_asked(tmp_path, flag):
     [
         ([*SIM, "-s", "8"], "no longer has multi-step scheduling, which -s"),
         ([*SIM, "-b", "1,0"], "'0' is not a whole number above 0"),
+        ([*SIM, "-b", "1.8"], "'1.8' is not a whole number above 0"),
+        ([*SIM, "-r", "9" * 400], "is not a whole number above 0"),
         ([*SIM, "-b", "1", "--fit"], "a fit needs 3 or more pairs"),
         ([*SIM, "--", "--max-model-len=64"], "83 tokens, over the context of 64"),
         ([*SIM, "--block-size=4"], "put it after --"),

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -16,9 +17,11 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 def count(text: str) -> int:
     """A positive number, with vLLM's suffixes: 8k is 8,000 and 8K is 8,192."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text)
-    if not found or (value := int(float(found[1]) * _UNITS[found[2]])) < 1:
+    value = float(found[1]) * _UNITS[found[2]] if found else 0.0
+    # A suffix may leave a fraction, as in 1.1K.
+    if not (found and 1 <= value < math.inf and (found[2] or value.is_integer())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return value
+    return int(value)
 
 
 def context_length(text: str) -> int | None:
