@@ -3,10 +3,7 @@
 import argparse
 import asyncio
 import json
-import os
-import shutil
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +12,11 @@ import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.live import dynamo_fleet
 from benchmarks.live.client import timed
+from benchmarks.live.model_copy import copy_model
 from e2e.harness.api import total
 from e2e.harness.engines import download_model
-from e2e.harness.host import ROOT, cached, free_port, run
 from e2e.harness.kubectl import llm_deployment
 from e2e.harness.processes import Processes
 from warmroute.bench.results import Spread
@@ -37,28 +35,6 @@ ENGINE_ARGS = [
     f"--prefill-us-per-token={Hardware.rates.prefill_token_s * 1e6 * PROMPT_SCALE / CLOCK:f}",
     f"--kv-ns-per-token={Hardware.rates.held_token_s * 1e9 * PROMPT_SCALE * OUTPUT_SCALE / CLOCK:f}",
 ]
-DYNAMO = "ai-dynamo-runtime==1.6.1 aiohttp kubernetes<33 msgspec prometheus-client pyzmq redis<9 transformers zstandard"
-
-
-def install_dynamo(folder):
-    run(sys.executable, "-m", "venv", "--clear", folder)
-    # One of its dependencies is not on PyPI, and is not needed.
-    run(folder / "bin/pip", "install", "--no-deps", "ai-dynamo==1.6.1")
-    run(folder / "bin/pip", "install", *DYNAMO.split(), "uvloop", "xxhash", "jinja2")
-
-
-def isolate():
-    """Dynamo listens on every interface, so the benchmark runs where there is only loopback."""
-    if not os.getenv("IN_OWN_NETWORK"):
-        script = 'ip link set lo up && IN_OWN_NETWORK=1 exec "$@"'
-        os.execvp("unshare", ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh", *sys.orig_argv])
-
-
-def long_context_copy(model, folder):
-    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
-    for name, field in (("config.json", "max_position_embeddings"), ("tokenizer_config.json", "model_max_length")):
-        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {field: 16_384}))
-    return folder
 
 
 def start_ours(processes, folder, model, engine):
@@ -68,20 +44,11 @@ def start_ours(processes, folder, model, engine):
     return url, lambda: total(url, "warmroute_cached_tokens_total")
 
 
-def start_dynamo(processes, folder, model, python):
-    env = {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": folder / "discovery", "DYN_LOG": "warn"}
-    env |= {f"DYN_{name}_HOST": "127.0.0.1" for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE")}
-    env |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'runtime'}", "HF_HUB_OFFLINE": 1}
-    command = [python, "-m", "benchmarks.live.dynamo_worker", "--model-path", model, *ENGINE_ARGS]
-    workers = [processes.start(*command, env=env) for _ in range(WORKERS)]
-    for worker in workers:
-        worker.wait_for("registered", 120)
-    port = free_port()
-    flags = ["--router-mode=kv", "--http-host=127.0.0.1", f"--http-port={port}"]
-    processes.start(python, "-m", "dynamo.frontend", *flags, env=env)
-    # It has no sign that it has found every worker and their event streams.
+def start_dynamo(processes, folder, model, engine):
+    workers = dynamo_fleet.start_workers(processes, folder, WORKERS, engine, model, ENGINE_ARGS)
+    _, url = dynamo_fleet.start_frontend(processes, folder)
     time.sleep(12)
-    return f"http://127.0.0.1:{port}", lambda: sum(
+    return url, lambda: sum(
         int(line.split()[1]) for worker in workers for line in worker.stdout.splitlines() if line.startswith("cached")
     )
 
@@ -114,12 +81,13 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="dynamo, sim, pytok")
     arguments = parser.parse_args()
-    python, model = cached("dynamo", DYNAMO, install_dynamo) / "bin/python", download_model()
-    isolate()
+    dynamo_fleet.dynamo_python()
+    download_model()
+    dynamo_fleet.isolate()
     requests = read_mooncake(arguments.trace)[: arguments.requests]
     prompts = list(map(wire_prompt, requests))
     systems = {
-        "dynamo": (start_dynamo, python),
+        "dynamo": (start_dynamo, "benchmarks.live.sim_file"),
         "sim": (start_ours, "sim"),
         "pytok": (start_ours, f"pytok:{Path(__file__).with_name('sim_file.py')}"),
     }
@@ -128,7 +96,7 @@ def main():
     for name in list(rows) * arguments.runs:
         with tempfile.TemporaryDirectory() as temporary, Processes(folder := Path(temporary)) as processes:
             start, how = systems[name]
-            url, cached_tokens = start(processes, folder, long_context_copy(model, folder / "model"), how)
+            url, cached_tokens = start(processes, folder, copy_model(folder / "model", 16_384), how)
             psutil.cpu_percent()
             times = uvloop.run(replay(url, requests, prompts, arguments.speed))
             ttft, latency = (Spread.of([CLOCK * seconds for seconds in column]) for column in zip(*times, strict=True))

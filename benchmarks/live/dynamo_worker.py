@@ -1,15 +1,17 @@
-"""A worker for Dynamo's frontend, around sim_file.py. It runs in Dynamo's environment, and prints each hit."""
+"""A worker for Dynamo's frontend, around a `pytok` module. It runs in Dynamo's environment, and prints each hit."""
 
 import asyncio
+import importlib
+import sys
 from contextlib import aclosing
 
 import uvloop
 from dynamo import llm
 from dynamo.runtime import dynamo_worker
 
-from benchmarks.live import sim_file
-
-INFO = sim_file.ENGINE_INFO
+engine = importlib.import_module(sys.argv[1])
+INFO = engine.ENGINE_INFO
+MODEL = sys.argv[sys.argv.index("--model-path") + 1]
 
 
 def signed(block_hash):
@@ -18,7 +20,7 @@ def signed(block_hash):
 
 async def generate(request, context):
     left, is_first = request["stop_conditions"]["max_tokens"], True
-    async with aclosing(sim_file.generate(request)) as outputs:
+    async with aclosing(engine.generate(request)) as outputs:
         async for output in outputs:
             if is_first:
                 print(f"cached {output['cached_tokens']}", flush=True)
@@ -28,7 +30,7 @@ async def generate(request, context):
 
 async def publish_events(endpoint):
     publisher = llm.KvEventPublisher(endpoint, kv_block_size=INFO["block_size"], enable_local_indexer=True)
-    async for event in sim_file.kv_events():
+    async for event in engine.kv_events():
         hashes = list(map(signed, event["block_hashes"]))
         if event["type"] == "BlockStored":
             sizes = [event["block_size"]] * len(hashes)
@@ -46,7 +48,7 @@ async def main(runtime):
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(publish_events(endpoint))
         await llm.register_model(
-            *(llm.ModelInput.Tokens, llm.ModelType.Chat | llm.ModelType.Completions, endpoint, sim_file.MODEL, "m"),
+            *(llm.ModelInput.Tokens, llm.ModelType.Chat | llm.ModelType.Completions, endpoint, MODEL, "m"),
             worker_type=llm.WorkerType.Aggregated,
             kv_cache_block_size=INFO["block_size"],
             runtime_config=config,

@@ -77,7 +77,9 @@ def main():
     model = download_model()
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
         for name in _bodies(1):
-            print(name, *(_growth(processes, model, *_bodies(scale)[name]) for scale in (2, 10)), sep=" | ", flush=True)
+            print(
+                name, *(_growth(processes, model, *_bodies(scale)[name]) for scale in (1, 5, 10)), sep=" | ", flush=True
+            )
         urls = Servers(ensure_engine_environment() / "bin/python", processes).start(
             model, {"vllm": ["--max-model-len=8192", "--kv-cache-memory-bytes=536870912"]}
         )

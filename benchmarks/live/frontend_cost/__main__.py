@@ -1,0 +1,104 @@
+"""Runs each load against each frontend in turn, several times over, and prints the medians."""
+
+import argparse
+import asyncio
+import gc
+import resource
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.live.dynamo_fleet import isolate
+from benchmarks.live.frontend_cost import chats, fleets, loads
+from e2e.harness.processes import Processes
+
+SYSTEMS = {
+    "warmroute": fleets.start_warmroute,
+    "vllm-router": fleets.start_vllm_router,
+    "dynamo": fleets.start_dynamo,
+    "direct": fleets.start_direct,
+}
+TTFT = "first tokens"
+
+
+def chat_loads(tokens, count):
+    edited = partial(loads.edited_chats, tokens=tokens, count=count)
+    return {
+        f"unique chats of {tokens}": partial(loads.unique_chats, tokens=tokens, count=count),
+        "a turn added": partial(edited, edit=chats.with_turn_added),
+        "the last turn changed": partial(edited, edit=chats.with_last_turn_changed),
+    }
+
+
+# Workers, the milliseconds of an engine step, and the loads. Steps are such that two cores can carry every frontend.
+SIZES = {
+    "usual": (8, 40, {
+        "64 streams": partial(loads.stream_tokens, count=64),
+        "256 streams": partial(loads.stream_tokens, count=256),
+        **chat_loads(6000, 400),
+        TTFT: partial(loads.first_tokens, streams=64, tokens=6000, count=500, per_s=40),
+    }),
+    "tenfold": (64, 400, {"2500 streams": partial(loads.stream_tokens, count=2500), **chat_loads(60_000, 80)}),
+    "flat-out": (1, 4, {"256 streams": partial(loads.stream_tokens, count=256)}),
+}  # fmt: skip
+
+
+async def wait_until_it_answers(fleet):
+    async with asyncio.timeout(120):
+        while True:
+            with suppress(OSError, AssertionError):
+                return await loads.unique_chats(fleet, tokens=100, count=1)
+            await asyncio.sleep(1)
+
+
+def measure(size, arguments):
+    workers, step_ms, size_loads = SIZES[size]
+    figures = defaultdict(lambda: defaultdict(list))
+    with tempfile.TemporaryDirectory() as temporary, Processes(folder := Path(temporary)) as processes:
+        model = fleets.make_model(folder / "model")
+        started = {name: SYSTEMS[name](processes, folder, model, workers, step_ms) for name in arguments.only}
+        for fleet in started.values():
+            uvloop.run(wait_until_it_answers(fleet))
+        time.sleep(3 + workers / 4)
+        for name, fleet in started.items():
+            figures["idle: MB"][name] += [fleet.memory_mb()] * (name != "direct")
+            # Fills the engines' caches, so that they evict too.
+            uvloop.run(loads.unique_chats(fleet, tokens=6000, count=25 * workers))
+        for _ in range(arguments.runs):
+            for load_name, load in size_loads.items():
+                for name, fleet in started.items():
+                    if (name != "direct" or load_name == TTFT) and arguments.load in load_name:
+                        for figure, value in uvloop.run(load(fleet)).items():
+                            figures[f"{load_name}: {figure}"][name].append(value)
+    print(f"\n{size}: {workers} workers, steps of {step_ms} ms. Medians, with the lowest and the highest run")
+    for figure, systems in figures.items():
+        cells = (f"{n} {statistics.median(v):.2f} ({min(v):.2f}-{max(v):.2f})" for n, v in systems.items() if v)
+        print(figure, *cells, sep=" | ", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--only", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--load", default="", help="only the loads with this in their name")
+    arguments = parser.parse_args()
+    fleets.download_all()
+    isolate()
+    psutil.Process().cpu_affinity([fleets.OTHER_CORE])
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    # A collection in the client would count as the frontend's delay.
+    gc.disable()
+    for size in arguments.sizes:
+        measure(size, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Starts each frontend on a core of its own, with its workers on the other."""
+
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.live import dynamo_fleet
+from benchmarks.live.model_copy import copy_model, edit_json
+from e2e.harness.engines import download_model
+from e2e.harness.etcd import Etcd
+from e2e.harness.host import cached, free_port, run
+from e2e.harness.tools import fetch_tools
+
+FRONTEND_CORE, OTHER_CORE, *_ = psutil.Process().cpu_affinity()
+_ON_ITS_CORE = ("taskset", "--cpu-list", FRONTEND_CORE)
+_ROUTER = "vllm-router==0.1.17"
+# Qwen's. Dynamo's fast tokenizer refuses the model's own rule.
+_SPLIT_RULE = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass
+class Fleet:
+    url: str
+    frontend: object
+    workers: list
+
+    def cpu_s(self):
+        """Of the frontend, and of the workers."""
+        return _cpu_s(self.frontend), sum(map(_cpu_s, self.workers))
+
+    def memory_mb(self):
+        return psutil.Process(self.frontend.popen.pid).memory_info().rss / 2**20
+
+
+def _cpu_s(process):
+    # The id of Linux's clock for all the threads of a process. It counts nanoseconds, where /proc counts ticks.
+    return time.clock_gettime(~process.popen.pid << 3 | 2)
+
+
+def _router_folder():
+    def install(folder):
+        run(sys.executable, "-m", "venv", "--clear", folder)
+        run(folder / "bin/pip", "install", _ROUTER)
+
+    return cached("vllm-router", _ROUTER, install)
+
+
+def download_all():
+    for fetch in (download_model, fetch_tools, dynamo_fleet.dynamo_python, _router_folder):
+        fetch()
+
+
+def make_model(folder):
+    copy_model(folder, 131_072)
+    split = {"type": "Split", "pattern": {"Regex": _SPLIT_RULE}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": [split, to_bytes]})
+    return folder
+
+
+def start_warmroute(processes, folder, model, workers, step_ms):
+    flags = [f"--etcd={Etcd(fetch_tools(), processes, folder).start().url}", "--name=m"]
+    engine = [f"out=pytok:{Path(__file__).with_name('paced.py')}", f"--model={model}", "--", f"--step-ms={step_ms}"]
+    started = [processes.warmroute("run", *flags, "in=dyn://m", *engine) for _ in range(workers)]
+    for worker in started:
+        worker.url(300)
+    command = [sys.executable, "-P", "-m", "warmroute", "run", "in=http", "out=dyn://m", "--http-port=0", *flags]
+    frontend = processes.start(*_ON_ITS_CORE, *command)
+    frontend.wait_for(rf"(?s)(joined m.*?){{{workers}}}")
+    return Fleet(frontend.url(), frontend, started)
+
+
+def start_dynamo(processes, folder, model, workers, step_ms):
+    engine = "benchmarks.live.frontend_cost.paced"
+    started = dynamo_fleet.start_workers(processes, folder, workers, engine, model, [f"--step-ms={step_ms}"])
+    frontend, url = dynamo_fleet.start_frontend(processes, folder, "--tokenizer=fastokens", launcher=_ON_ITS_CORE)
+    return Fleet(url, frontend, started)
+
+
+def _start_servers(processes, workers, step_ms):
+    ports = [free_port() for _ in range(workers)]
+    module = "benchmarks.live.frontend_cost.paced_servers"
+    servers = processes.start(sys.executable, "-m", module, f"--step-ms={step_ms}", *ports)
+    servers.wait_for("listening")
+    return servers, [f"http://127.0.0.1:{port}" for port in ports]
+
+
+def start_vllm_router(processes, folder, model, workers, step_ms):
+    servers, urls = _start_servers(processes, workers, step_ms)
+    port = free_port()
+    flags = ["--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+    flags += ["--policy=cache_aware", "--log-level=error", "--worker-urls", *urls]
+    router = processes.start(*_ON_ITS_CORE, _router_folder() / "bin/vllm-router", *flags)
+    return Fleet(f"http://127.0.0.1:{port}", router, [servers])
+
+
+def start_direct(processes, folder, model, workers, step_ms):
+    """No frontend: the time to a first token here is what the others add to."""
+    servers, urls = _start_servers(processes, 1, step_ms)
+    return Fleet(urls[0], servers, [])

@@ -1,0 +1,99 @@
+"""The loads. Each returns its figures by name."""
+
+import asyncio
+import random
+import time
+from contextlib import asynccontextmanager
+
+from benchmarks.live.frontend_cost import chats
+from benchmarks.live.frontend_cost.connection import Connection
+from warmroute.bench.results import Spread
+
+_CLIENTS = 4
+_CONVERSATIONS = 8
+_WINDOW_S = 4
+
+
+@asynccontextmanager
+async def _streaming(fleet, count):
+    streams = []
+    try:
+        for _ in range(count):
+            streams.append(stream := await Connection.open(fleet.url))
+            stream.send(chats.request(chats.short_chat(), 20_000))
+            await asyncio.wait_for(stream.first_token, 60)
+        await asyncio.sleep(0.5)
+        yield streams
+        assert not any(stream.end.done() for stream in streams), "a stream was cut short"
+    finally:
+        for stream in streams:
+            stream.transport.abort()
+        await asyncio.sleep(1)
+
+
+async def stream_tokens(fleet, count):
+    def totals():
+        return *fleet.cpu_s(), sum(s.tokens for s in streams), sum(s.events for s in streams), time.monotonic()
+
+    async with _streaming(fleet, count) as streams:
+        before = totals()
+        await asyncio.sleep(_WINDOW_S)
+        frontend_s, workers_s, tokens, events, seconds = (b - a for a, b in zip(before, totals(), strict=True))
+        return {
+            "us a token": 1e6 * frontend_s / tokens,
+            "us a token, with the workers": 1e6 * (frontend_s + workers_s) / tokens,
+            "tokens a second": tokens / seconds,
+            "tokens an event": tokens / events,
+            "% of its core": 100 * frontend_s / seconds,
+            "MB": fleet.memory_mb(),
+        }
+
+
+async def _ask_all(fleet, conversations):
+    """Returns the frontend's milliseconds of CPU for each."""
+    requests = iter([chats.request(chat, 1) for chat in conversations])
+
+    async def client():
+        connection = await Connection.open(fleet.url)
+        for request in requests:
+            await connection.ask(request)
+        connection.transport.abort()
+
+    before, _ = fleet.cpu_s()
+    await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+    # For the last KV events.
+    await asyncio.sleep(0.05)
+    return {"ms a chat": 1e3 * (fleet.cpu_s()[0] - before) / len(conversations)}
+
+
+async def unique_chats(fleet, tokens, count):
+    return await _ask_all(fleet, [chats.unique_chat(tokens) for _ in range(count)])
+
+
+async def edited_chats(fleet, tokens, count, edit):
+    known = [chats.unique_chat(tokens) for _ in range(_CONVERSATIONS)]
+    await _ask_all(fleet, known)
+    return await _ask_all(fleet, [edit(known[number % _CONVERSATIONS]) for number in range(count)])
+
+
+async def first_tokens(fleet, streams, tokens, count, per_s):
+    """Unique chats arrive at random times, whether or not earlier ones have been answered, among streams."""
+    requests, gaps = [chats.request(chats.unique_chat(tokens), 1) for _ in range(count)], random.Random(0)
+    idle = []
+
+    async def ask(request):
+        connection = idle.pop() if idle else await Connection.open(fleet.url)
+        seconds = await connection.ask(request)
+        idle.append(connection)
+        return 1e3 * seconds
+
+    async with _streaming(fleet, streams), asyncio.TaskGroup() as group:
+        tasks, before, started_at = [], fleet.cpu_s()[0], time.monotonic()
+        for request in requests:
+            await asyncio.sleep(gaps.expovariate(per_s))
+            tasks.append(group.create_task(ask(request)))
+        share = (fleet.cpu_s()[0] - before) / (time.monotonic() - started_at)
+    for connection in idle:
+        connection.transport.abort()
+    spread = Spread.of([task.result() for task in tasks])
+    return {"TTFT p50, ms": spread.p50, "TTFT p99, ms": spread.p99, "% of its core": 100 * share}
