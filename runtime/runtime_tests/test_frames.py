@@ -38,9 +38,9 @@ def submit(stream_id, **request):
 
 
 async def pose_as_frontend(stack, worker):
-    reader, writer = await asyncio.open_connection("127.0.0.1", stack.records[worker.id].port)
-    await greet_worker(channel := Channel(reader, writer), KEY, worker.id)
-    return channel, writer
+    channel = await Channel.connect("127.0.0.1", stack.records[worker.id].port)
+    await greet_worker(channel, KEY, worker.id)
+    return channel, channel.transport
 
 
 async def outcomes(channel, count):
@@ -83,7 +83,7 @@ async def test_a_frontend_serves_from_a_worker_of_the_next_release(stack):
     delta = [next(iter(session._streams)), [1], "new", "stop", None, {"mood": "calm"}, "more"]
 
     frames = [{"type": "Forecast"}, {"type": "Step", "deltas": [delta], "watts": 300, "cache_sequence": 1}]
-    session.channel._writer.write(b"".join(framed(frame, VERSION + 1) for frame in frames))
+    session.channel.transport.write(b"".join(framed(frame, VERSION + 1) for frame in frames))
 
     assert (text_of(await request), stack.incidents()) == ("new", {"bad_frame": 1})
 
@@ -105,7 +105,7 @@ async def test_after_a_malformed_frame_a_stream_goes_on_over_a_new_connection(st
     worker = await stack.add_worker(engine := Puppet(b"half"))
 
     async with stack.stream() as response:
-        next(iter(worker._sessions)).channel._writer.write(wire)
+        next(iter(worker._sessions)).channel.transport.write(wire)
         await until(lambda: len(engine.requests) == 2)
         engine.feed(b" and half", None)
 

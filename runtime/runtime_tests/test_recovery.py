@@ -183,7 +183,7 @@ async def test_workers_that_die_together_count_as_one_loss(stack):
         doomed += [await stack.add_worker(Puppet()) for _ in range(4)]
         for worker in doomed[1:]:
             # As good as dead: whatever it is sent is lost.
-            next(iter(worker._sessions)).channel._writer.transport.pause_reading()
+            next(iter(worker._sessions)).channel.transport.pause_reading()
         while doomed:
             await stack.kill(worker := next(each for each in doomed if stack.connected()[each.id].own_streams))
             doomed.remove(worker)

@@ -150,7 +150,7 @@ async def test_a_flood_of_unknown_fields_is_refused_without_listing_them(stack):
 
 
 async def test_a_client_that_reads_nothing_holds_neither_the_engine_nor_a_drain(stack, monkeypatch):
-    monkeypatch.setattr("warmroute.frontend.tgis.call._STALLED_S", 0.2)
+    monkeypatch.setattr("warmroute.frontend.tgis.call.STALLED_READER_S", 0.2)
     await stack.add_worker(engine := Puppet(b"a"))
     # More than HTTP/2 lets a server send ahead.
     unread = await stack.tgis.stream("x" * 12_000_000, truncate_input_tokens=1, response={"input_text": True})

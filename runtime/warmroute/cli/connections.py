@@ -1,9 +1,12 @@
-"""Keeps a slow or idle HTTP client from holding a connection for ever, which uvicorn alone would let it."""
+"""An HTTP connection as uvicorn has it, but with an outlet, and which a slow or idle client cannot hold for ever."""
 
 import asyncio
 import socket
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from warmroute.frontend.limits import STALLED_READER_S
+from warmroute.frontend.outlet import OUTLET_KEY, Outlet
 
 # From a connection's start, or its last answer, to the end of the next request's headers. Longer than the idle timeout
 # of common load balancers, so that they close a connection before we do.
@@ -11,8 +14,6 @@ IDLE_S = 75
 _MAX_HEAD_BYTES = 64 << 10
 # While the server stops. A client that is going to use its connection again does so sooner.
 _LAST_IDLE_S = 2
-# How long a client may take none of an answer that is waiting for it.
-_STALLED_S = 300
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -24,11 +25,21 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._outlet = Outlet(transport.write)
         self._time_idleness(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._outlet.is_clear = False
         self._time_idleness(False)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._outlet.is_clear = False
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._outlet.is_clear = True
 
     def data_received(self, data: bytes) -> None:
         was_in_head = self._head_bytes is not None
@@ -41,6 +52,7 @@ class BoundedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes = 0
+        self.scope[OUTLET_KEY] = self._outlet  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
@@ -73,4 +85,4 @@ class BoundedConnection(HttpToolsProtocol):
 def drop_stalled_readers(listener: socket.socket) -> None:
     """Accepted connections inherit this."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(_STALLED_S * 1000))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALLED_READER_S * 1000))

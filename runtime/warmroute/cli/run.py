@@ -10,11 +10,12 @@ import uvloop
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from warmroute.cli import child
+from warmroute.cli.exiting import discard_stdout
 from warmroute.cli.inputs.job import JOB_LIMITS, run_job
 from warmroute.cli.node import Node
 from warmroute.cli.pool_engine import PoolEngine
 from warmroute.cli.roles import Api, WorkerRole
-from warmroute.cli.sockets import advertised_host, grpc_note, listen, local_endpoint
+from warmroute.cli.sockets import advertised_host, allow_many_connections, grpc_note, listen, local_endpoint
 from warmroute.cli.terminal import say
 from warmroute.cli.wiring import prepare_job, read_wiring
 from warmroute.discovery.registry import Registry
@@ -24,6 +25,7 @@ from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.local_client import LocalClient
+from warmroute.frontend.memory import freeze_start_up
 from warmroute.frontend.metrics import FleetMetrics
 from warmroute.frontend.tally import Tallies
 from warmroute.protocol.endpoints import parse_etcd_endpoints
@@ -49,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
             raise first_of(errors) from None
         except* BrokenPipeError:
             # Whoever read the answer, such as `head`, has had enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_stdout()
             status = 0
     sys.exit(status)
 
@@ -87,6 +89,8 @@ class _Process:
             if name:
                 api.fleet.add_model(name)
         node = Node(http_listener, REGISTRY, api, role, self._joined or self._routed, arguments.drain_timeout)
+        allow_many_connections()
+        freeze_start_up()
         uvloop.run(node.run(parent.report_ready if parent else lambda: say(self._start_line(name, role) + place)))
         return 0
 

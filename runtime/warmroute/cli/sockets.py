@@ -1,7 +1,9 @@
 """Listening sockets, opened before any slow work so that a busy port is reported at once."""
 
 import errno
+import resource
 import socket
+from contextlib import suppress
 
 from warmroute.protocol.endpoints import Endpoint
 from warmroute.protocol.errors import SetupError
@@ -21,6 +23,13 @@ def listen(host: str, port: int, port_flag: str) -> socket.socket:
         if code == errno.EACCES:
             raise SetupError(f"port {port} needs privileges: choose one above 1023 with {port_flag}") from None
         raise SetupError(f"cannot listen on {host}: give --host an address of this machine, or 0.0.0.0") from None
+
+
+def allow_many_connections() -> None:
+    """Each request in flight is an open file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def local_endpoint(listener: socket.socket) -> Endpoint:

@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
 from warmroute.engines.chat_engine import ChatEngine
 from warmroute.engines.chunks import Choice, Chunk, Message, Usage
 from warmroute.engines.engine import (
@@ -19,10 +18,9 @@ from warmroute.engines.engine import (
     refuse_scoring,
 )
 from warmroute.engines.flags import EngineFlags
-from warmroute.engines.sim.model import built_in_card
+from warmroute.engines.sim.model import card_or_built_in
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.requests import TokenRequest
-from warmroute.spec.models import BUILT_IN_MODEL
 from warmroute.text.messages import message_texts
 
 _INFO = EngineInfo(block_size=16, total_blocks=65_536, max_running=256, has_kv_events=False)
@@ -61,10 +59,7 @@ class EchoCoreEngine(Engine):
 
     def __init__(self, settings: EngineSettings) -> None:
         flags = EngineFlags("echo_core").read(settings.args)
-        if settings.model is None or settings.model == BUILT_IN_MODEL:
-            card = built_in_card(flags.max_model_len or DEFAULT_CONTEXT_TOKENS)
-        else:
-            card = card_from_files(settings.model, flags.revision, flags.max_model_len)
+        card = card_or_built_in(settings.model, flags.revision, flags.max_model_len)
         # A template's end tokens are to be shown, and not obeyed.
         self.card = replace(card, source=f"echo_core:{card.source}", eos_token_ids=(), skips_special_tokens=False)
 

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors
-
 from warmroute.protocol.errors import SetupError, first_line
 
 _DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
@@ -17,6 +14,10 @@ def fetch_model(model: str, revision: str | None, *, weights: bool) -> Path:
         return Path(model)
     if model.startswith(("/", ".", "~")):
         raise SetupError(f"the model folder {model} does not exist: give a folder, or a hub id such as Qwen/Qwen3-8B")
+    # A frontend loads this module too, and has no use for the megabytes that these take.
+    import huggingface_hub
+    from huggingface_hub import errors
+
     try:
         folder = huggingface_hub.snapshot_download(
             model,

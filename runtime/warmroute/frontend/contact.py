@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.served_model import ServedModel
@@ -49,22 +50,20 @@ class Contact:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._feel_pulse())
-                await self._read_steps(dispatcher)
+                await self._channel.listen(Step, partial(self._on_step, dispatcher))
         except* OSError as errors:
             self._report_loss(first_line(errors.exceptions[0]))
         finally:
             dispatcher.detach(self._worker)
             self._model.workers_changed()
 
-    async def _read_steps(self, dispatcher: Dispatcher) -> None:
+    def _on_step(self, dispatcher: Dispatcher, step: Step) -> None:
         worker = self._worker
-        while True:
-            step = await self._channel.expect(Step)
-            self._checks_since_frame = self._checks_since_sign = 0
-            was_accepting = worker.is_accepting
-            dispatcher.receive(worker, step)
-            if worker.is_accepting != was_accepting:
-                self._model.workers_changed()
+        self._checks_since_frame = self._checks_since_sign = 0
+        has_changed = worker.is_silent or worker.draining != step.draining
+        dispatcher.receive(worker, step)
+        if has_changed:
+            self._model.workers_changed()
 
     async def _feel_pulse(self) -> None:
         with suppress(OSError):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from warmroute.frontend.backlog import Backlog
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.losses import Fate, judge
+from warmroute.frontend.relay import relay
 from warmroute.frontend.stream import Stream
 from warmroute.frontend.tally import Tally
 from warmroute.protocol.channel import Channel
@@ -87,7 +88,7 @@ class Dispatcher:
         for stream_id in step.receipts:
             if stream := link.streams.get(stream_id):
                 stream.awaits_receipt = False
-        for delta in step.deltas:
+        for delta in relay(step.deltas, link.streams, worker.load, self._tally.between_tokens_time, now):
             if (stream := link.streams.get(delta.stream_id)) and stream.placement:
                 self._deliver(stream, stream.placement, delta, now)
         for failure in step.failures:
@@ -141,7 +142,7 @@ class Dispatcher:
             if not placement.is_decoding:
                 self.backlog.acquit(stream)
             placement.add_output(tokens)
-            if stream.last_output_at is None:
+            if stream.first_token_s is None:
                 stream.first_token_s = now - stream.client.arrived_at
                 self._tally.first_token_time.observe(stream.first_token_s)
             else:
@@ -166,9 +167,8 @@ class Dispatcher:
         link = self._links[placement.worker.id]
         link.streams[stream.id] = stream
         stream.awaits_receipt = stream.moves > 0
-        link.channel.send(
-            Submit(stream.id, stream.request, placement.prefill_tokens, stream.output_ids, stream.awaits_receipt)
-        )
+        submit = Submit(stream.id, stream.request, placement.prefill_tokens, stream.output_ids, stream.awaits_receipt)
+        link.channel.send(submit.packed())
 
     def _withdraw(self, stream: Stream) -> None:
         if stream.placement:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
 from warmroute.frontend.dispatcher import Dispatcher, SupersededError
-from warmroute.frontend.offload import sized_call
+from warmroute.frontend.offload import QUICK_TOKENIZER_BYTES, sized_call
 from warmroute.frontend.order import Order, Prompt, checked_prompts
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import ServedModel
@@ -92,7 +92,10 @@ class Exchange:
     async def _submit(self) -> None:
         with self._model.waiting(self._order.choices, self._body_bytes):
             revision = await self._model.choose_revision()
-            self.prompts = await sized_call(self._body_bytes, lambda: checked_prompts(self._order, revision.encoder))
+            inline_bytes = QUICK_TOKENIZER_BYTES if revision.encoder.is_quick else None
+            self.prompts = await sized_call(
+                self._body_bytes, lambda: checked_prompts(self._order, revision.encoder), inline_bytes
+            )
         self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
         self.streams, self._first_choices, self._client.held_scores = [], [], 0
         queued_bytes = self._body_bytes // self._order.choices

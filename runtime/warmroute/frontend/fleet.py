@@ -10,6 +10,7 @@ from warmroute.frontend import contact
 from warmroute.frontend.contact import Contact
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
+from warmroute.frontend.memory import give_back_memory
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import Revision, ServedModel
 from warmroute.frontend.tally import Tallies, Tally
@@ -109,7 +110,7 @@ class Fleet:
 
     async def _connect_and_listen(self, model: ServedModel, record: ModelRecord) -> None:
         async def connect() -> Channel:
-            channel = Channel(*await asyncio.open_connection(record.host, record.port))
+            channel = await Channel.connect(record.host, record.port)
             cleanup.callback(channel.abort)
             return channel
 
@@ -123,7 +124,10 @@ class Fleet:
                 worker = WorkerState(record.worker_id, welcome.engine)
                 worker.apply(await channel.expect(Step), time.monotonic())
             revision = await self._revision(model, record.card_digest, known, welcome.card)
-            del welcome, known
+            del welcome
+            if known is None:
+                give_back_memory()
+            del known
             self._contacts[worker.id] = Contact(model, worker, record.host, channel, pulse)
             cleanup.callback(self._contacts.pop, worker.id)
             await self._contacts[worker.id].listen(revision.dispatcher)

@@ -1,6 +1,5 @@
 """What becomes of a stream whose worker has gone."""
 
-import math
 from enum import Enum, auto
 
 from warmroute.frontend.stream import Stream
@@ -24,7 +23,7 @@ def judge(stream: Stream, *, max_moves: int, was_leaving: bool, is_anothers_faul
     has_alibi = was_leaving or stream.awaits_receipt
     is_excused = is_anothers_fault and not has_alibi and not stream.was_excused
     stream.was_excused |= is_excused
-    ran_s = (stream.last_output_at or -math.inf) - stream.placed_at
+    ran_s = stream.last_output_at - stream.placed_at
     if has_crashed := not (has_alibi or is_excused):
         stream.losses = 1 if ran_s > _FORGIVEN_AFTER_S else stream.losses + 1
     if stream.losses > max_moves:

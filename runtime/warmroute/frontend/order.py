@@ -49,10 +49,15 @@ def checked_prompts(order: Order, encoder: PromptEncoder) -> list[Prompt]:
             if scores > MAX_HELD_SCORES:
                 message = f"this asks for over {MAX_HELD_SCORES} logprobs of prompts: ask for fewer"
                 raise RequestError(message, param=scoring.param)
-        if order.choices > 1 and (size := size + copies * (len(encode(request)) + len(prompt.echo))) > MAX_ORDER_BYTES:
+        size += copies * (_request_bytes(request) + len(prompt.echo)) if order.choices > 1 else 0
+        if size > MAX_ORDER_BYTES:
             message = f"the {order.choices} choices together take over {MAX_ORDER_BYTES} bytes: ask for fewer at once"
             raise RequestError(message, param="n")
     return prompts
+
+
+def _request_bytes(request: TokenRequest) -> int:
+    return 4 * len(request.token_ids) + len(encode(replace(request, token_ids=[])))
 
 
 def for_model(request: TokenRequest, card: ModelCard, *, param: str) -> TokenRequest:

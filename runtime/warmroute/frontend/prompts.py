@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
+from warmroute.text.segments import SegmentCache
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
 
@@ -39,6 +40,8 @@ class PromptEncoder:
         )
         if card.tool_template:
             self._tool_template = ChatTemplate(card.tool_template, card.special_tokens, card.content_format)
+        self.is_quick = self._tokenizer is not None and self._tokenizer.is_compiled
+        self._segments = self._tokenizer and SegmentCache(self._tokenizer, self._sample_chat())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -65,6 +68,13 @@ class PromptEncoder:
         self.check_length(len(text), param=param)
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    def encode_chat(self, text: str, cache_salt: str | None) -> Sequence[int]:
+        """As `encode` without special tokens or truncation, but quick for messages that it has seen."""
+        self.check_length(len(text), param="messages")
+        self.need_tokenizer()
+        assert self._segments
+        return self._segments.encode(text, cache_salt)
+
     def check_length(self, chars: int, *, param: str) -> None:
         if self._tokenizer and chars > self.card.context_tokens * self._tokenizer.max_token_chars:
             raise RequestError(
@@ -88,3 +98,9 @@ class PromptEncoder:
         for token_id in token_ids:
             if not 0 <= token_id <= highest:
                 raise RequestError(f"{param} has the token id {token_id}: this model's are 0 to {highest}", param=param)
+
+    def _sample_chat(self) -> str:
+        try:
+            return self.render([{"role": role, "content": "a"} for role in ("user", "assistant", "user")], {})
+        except RequestError:
+            return self.card.chat_template or ""

@@ -1,10 +1,12 @@
 """One choice of one request, from the queue to its last token. It outlives the worker that it runs on."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from warmroute.frontend.limits import MAX_HELD_SCORES
+from warmroute.frontend.outlet import Tap
 from warmroute.protocol.deltas import Delta, Details, FinishReason
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import TokenRequest
@@ -54,7 +56,7 @@ class Stream:
         self.waited_s = 0.0
         self.first_worker_id: str | None = None
         self.first_token_s: float | None = None
-        self.last_output_at: float | None = None
+        self.last_output_at = -math.inf
         self.moves = 0
         # The workers that have crashed under it lately.
         self.losses = 0
@@ -76,6 +78,8 @@ class Stream:
         self.is_pinned = False
         self.has_news = False
         self.taken_tokens = 0
+        # While the client has had all of the stream so far, more text can go straight to it.
+        self.tap: Tap | None = None
         # These grow while the client is slow to read, so a slow client gets fewer, longer chunks.
         self._texts: list[str] = []
         self._details: Details | None = None
@@ -109,11 +113,11 @@ class Stream:
         if delta.details:
             self._add_details(delta.details)
         if delta.finish_reason or (self.client.is_live and (delta.text or delta.details)):
-            self.has_news = True
+            self.has_news, self.tap = True, None
             self.client.on_news()
 
     def fail(self, error: RequestError) -> None:
-        self.error = error
+        self.error, self.tap = error, None
         self.client.on_news()
 
     def take(self, index: int) -> Piece:

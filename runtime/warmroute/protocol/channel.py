@@ -3,7 +3,8 @@
 import asyncio
 import socket
 import struct
-from typing import TypeVar
+from collections.abc import Callable
+from typing import NoReturn, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +14,8 @@ from warmroute.protocol.incidents import Incident, report
 
 # A model card or a cache snapshot is tens of megabytes at most.
 _MAX_FRAME_BYTES = 256 << 20
+# How much is read ahead while nobody waits for a frame.
+_UNASKED_BYTES = 1 << 20
 _HEADER = struct.Struct(">IB")
 
 
@@ -32,21 +35,44 @@ class ChannelError(ConnectionError):
     pass
 
 
-class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
+class Channel(asyncio.Protocol):
+    def __init__(self, on_connection: Callable[["Channel"], object] = lambda _: None) -> None:
         # The older of the two ends' versions, once the peer has spoken. Send nothing that it lacks.
         self.version = VERSION
-        self._peer = (writer.get_extra_info("peername") or ["?"])[0]
+        self._on_connection = on_connection
+        self._buffer = bytearray()
+        self._end: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._on_data = self._wake
+        self._is_paused = False
+
+    @classmethod
+    async def connect(cls, host: str, port: int) -> "Channel":
+        return (await asyncio.get_running_loop().create_connection(cls, host, port))[1]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._peer = (transport.get_extra_info("peername") or ["?"])[0]
+        self._on_connection(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        self._on_data()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end = self._end or exc or ChannelError("the connection closed")
+        self._wake()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
 
     @property
     def is_backed_up(self) -> bool:
-        return self._writer.transport.get_write_buffer_size() > _MAX_FRAME_BYTES
+        return self.transport.get_write_buffer_size() > _MAX_FRAME_BYTES
 
     def send(self, frame: Frame) -> None:
         """Never waits. Where the frame cannot be sent, the connection is cut, which the reading side then notices."""
-        if self._writer.is_closing():
+        if self.transport.is_closing():
             return
         try:
             payload = _encode(frame)
@@ -54,22 +80,34 @@ class Channel:
             self._drop(f"one for it cannot be written: {type(error).__name__}")
             self.abort()
         else:
-            self._writer.write(_HEADER.pack(len(payload), self.version) + payload)
+            self.transport.write(_HEADER.pack(len(payload), self.version) + payload)
 
     async def receive(self, max_bytes: int = _MAX_FRAME_BYTES) -> Frame | Unreadable:
         """Raises for a lost frame that may have held tokens: its streams can only go on over a new connection."""
-        while True:
-            payload = await self._read_payload(max_bytes)
+        while (frame := self._take_frame(max_bytes)) is None:
+            await self._wait()
+        return frame
+
+    async def listen(self, kind: type[_F], on_frame: Callable[[_F], None]) -> NoReturn:
+        """As a loop of `expect`, but each frame is handled as it arrives, which spares a turn of the event loop."""
+
+        def on_data() -> None:
             try:
-                return _decoder.decode(payload)
-            except (ValueError, RecursionError) as error:
-                # A message of msgspec's names the field, and not its value.
-                problem, outline = first_line(error), _outline(payload)
-            self._drop(problem)
-            if outline.type == Submit.__name__ and outline.stream_id is not None:
-                return Unreadable(outline.stream_id, problem)
-            if not outline.type or outline.type in FRAME_TYPES:
-                raise ChannelError("it sent a malformed frame")
+                while self._buffer and (frame := self._take_frame(_MAX_FRAME_BYTES)) is not None:
+                    if not isinstance(frame, kind):
+                        raise self.unexpected(frame)
+                    on_frame(frame)
+            except Exception as error:
+                self._on_data = self._wake
+                self.connection_lost(error)
+
+        self._on_data = on_data
+        try:
+            on_data()
+            while True:
+                await self._wait()
+        finally:
+            self._on_data = self._wake
 
     async def expect(self, kind: type[_F], max_bytes: int = _MAX_FRAME_BYTES) -> _F:
         frame = await self.receive(max_bytes)
@@ -83,34 +121,69 @@ class Channel:
 
     async def wait_for_byte(self) -> None:
         """On a connection that carries no more frames."""
-        if not await self._reader.read(4096):
-            raise ChannelError("the connection closed")
+        while not self._buffer:
+            await self._wait()
+        self._buffer.clear()
 
     def duplicate_socket(self) -> socket.socket:
         """For another thread. The connection stays open until both are closed."""
-        own = self._writer.get_extra_info("socket")
+        own = self.transport.get_extra_info("socket")
         return socket.fromfd(own.fileno(), own.family, own.type)
 
     def close(self) -> None:
-        self._writer.close()
+        self.transport.close()
 
     def abort(self) -> None:
         """Closes without waiting for unsent frames."""
-        self._writer.transport.abort()
+        self.transport.abort()
 
-    async def _read_payload(self, max_bytes: int) -> bytes:
-        try:
-            size, version = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
-            if size > max_bytes:
-                self._drop(problem := f"it announced {size} bytes, over the limit of {max_bytes}")
-                raise ChannelError(problem)
-            if abs(version - VERSION) > 1:
-                self._drop(problem := f"it has protocol version {version}, and this release {VERSION}")
-                raise ChannelError(f"{problem}: upgrade one release at a time")
-            self.version = min(self.version, version)
-            return await self._reader.readexactly(size)
-        except asyncio.IncompleteReadError:
-            raise ChannelError("the connection closed") from None
+    async def _wait(self) -> None:
+        if self._end:
+            raise self._end
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+        elif len(self._buffer) > _UNASKED_BYTES and not (self._end or self._is_paused):
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def _take_frame(self, max_bytes: int) -> Frame | Unreadable | None:
+        """None until a whole one is there."""
+        buffer = self._buffer
+        while len(buffer) >= _HEADER.size:
+            size, version = _HEADER.unpack_from(buffer)
+            if size > max_bytes or version != self.version:
+                self._check_header(size, version, max_bytes)
+            if len(buffer) < (end := _HEADER.size + size):
+                break
+            payload = buffer[_HEADER.size : end]
+            del buffer[:end]
+            try:
+                return _decoder.decode(payload)
+            except (ValueError, RecursionError) as error:
+                # A message of msgspec's names the field, and not its value.
+                problem, outline = first_line(error), _outline(payload)
+            self._drop(problem)
+            if outline.type == Submit.__name__ and outline.stream_id is not None:
+                return Unreadable(outline.stream_id, problem)
+            if not outline.type or outline.type in FRAME_TYPES:
+                raise ChannelError("it sent a malformed frame")
+        return None
+
+    def _check_header(self, size: int, version: int, max_bytes: int) -> None:
+        if size > max_bytes:
+            self._drop(problem := f"it announced {size} bytes, over the limit of {max_bytes}")
+            raise ChannelError(problem)
+        if abs(version - VERSION) > 1:
+            self._drop(problem := f"it has protocol version {version}, and this release {VERSION}")
+            raise ChannelError(f"{problem}: upgrade one release at a time")
+        self.version = min(self.version, version)
 
     def _drop(self, problem: str) -> None:
         report(
@@ -121,7 +194,7 @@ class Channel:
         )
 
 
-def _outline(payload: bytes) -> _Outline:
+def _outline(payload: bytearray) -> _Outline:
     try:
         return msgspec.msgpack.decode(payload, type=_Outline)
     except (ValueError, RecursionError):

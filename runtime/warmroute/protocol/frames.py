@@ -8,10 +8,13 @@ reader skips. In a request, which must be served whole or not at all, an unknown
 other change raises VERSION, and is sent only where `Channel.version` allows it.
 """
 
+import sys
+from array import array
 from dataclasses import dataclass
 from typing import Annotated, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Delta
@@ -105,6 +108,26 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     resumed_ids: list[TokenId] = []
     # Asks the worker to say so before its engine gets the request. If it dies without that, this one is not why.
     wants_receipt: bool = False
+    # In place of the request's token ids: 4 bytes for each, little-endian. A frontend then never walks a long prompt.
+    packed_ids: bytes = b""
+
+    def __post_init__(self) -> None:
+        if len(self.packed_ids) % 4:
+            raise ValueError("packed_ids ends inside an id")
+
+    def packed(self) -> "Submit":
+        token_ids = _little_endian(array("I", self.request.token_ids))
+        return replace(self, request=replace(self.request, token_ids=[]), packed_ids=token_ids.tobytes())
+
+    def unpacked(self) -> "Submit":
+        token_ids = _little_endian(array("I", self.packed_ids)).tolist() or self.request.token_ids
+        return replace(self, request=replace(self.request, token_ids=token_ids), packed_ids=b"")
+
+
+def _little_endian(token_ids: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        token_ids.byteswap()
+    return token_ids
 
 
 class Cancel(Struct, frozen=True, tag=True):

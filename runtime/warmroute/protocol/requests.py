@@ -1,5 +1,6 @@
 """One choice of a client's request, as a worker gets it."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -69,7 +70,7 @@ class Chat(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
 class TokenRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     # Empty when the worker is to render `chat`.
-    token_ids: list[TokenId]
+    token_ids: Sequence[TokenId]
     stopping: Stopping
     sampling: Sampling = Sampling()
     cache_salt: str | None = None

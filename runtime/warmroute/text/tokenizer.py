@@ -1,6 +1,6 @@
 """One interface over tokenizers 1.0, which the frontend image has, and 0.23, at which vLLM holds a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ class Tokenizer:
 
     def __init__(self, tokenizer_json: str) -> None:
         loaded: Any = tokenizers.Tokenizer.from_str(tokenizer_json)
-        self._is_compiled = hasattr(loaded, "compile")
+        self.is_compiled = hasattr(loaded, "compile")
         # A file can ask for truncation or padding, which would silently change prompts.
-        if self._is_compiled:
+        if self.is_compiled:
             loaded.truncation = loaded.padding = None
             loaded = loaded.compile()
         else:
@@ -24,8 +24,9 @@ class Tokenizer:
         vocabulary: dict[str, int] = loaded.get_vocab()
         self.max_token_id = max(vocabulary.values())
         self.max_token_chars = max(map(len, vocabulary))
-        added = loaded.added_tokens if self._is_compiled else loaded.get_added_tokens_decoder()
+        added = loaded.added_tokens if self.is_compiled else loaded.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self.dividers = _dividers(added.values())
         self._anchor_ids = self.encode("a", add_special_tokens=False)
         # What add_special_tokens puts before a text, such as BOS.
         wrapped = self.encode("a", add_special_tokens=True)
@@ -55,7 +56,23 @@ class Tokenizer:
 
     def decode_stream(self, context_ids: list[int], *, skip_special_tokens: bool) -> Callable[[int], str | None]:
         """A function from the next token to its text, or to None while a character is incomplete."""
-        if self._is_compiled:
+        if self.is_compiled:
             return partial(self._inner.decode_stream(context_ids, skip_special_tokens).step)
         stream_type: Any = tokenizers.decoders.DecodeStream
         return partial(stream_type(ids=context_ids, skip_special_tokens=skip_special_tokens).step, self._inner)
+
+
+def _dividers(added_tokens: Collection[Any]) -> list[str]:
+    """The added tokens before which a text can be cut without a change to its ids."""
+    # No other token can begin earlier and reach into a divider, if none has a divider's first character further on.
+    inner = {char for token in added_tokens for char in token.content[1:]}
+    # These take in what is before them, or match only in some places.
+    fickle = [token.content for token in added_tokens if token.lstrip or token.single_word or token.normalized]
+    return [
+        text
+        for token in added_tokens
+        # After a word or a space, a bracket is as good as the end of the text.
+        if (text := token.content).startswith(("<", "["))
+        and text[0] not in inner
+        and not any(other.startswith(text) for other in fickle)
+    ]

@@ -32,7 +32,7 @@ async def _token_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) ->
     if request.chat and engine.chats:
         request, parser = await engine.chats.prepare(request)
     if not submit.request.token_ids:
-        opening.prompt_ids = request.token_ids
+        opening.prompt_ids = list(request.token_ids)
         if not request.stopping.max_tokens:
             yield Delta(submit.stream_id, [], "", "length", details=opening)
             return

@@ -12,7 +12,7 @@ from warmroute.engines.engine import Engine, EngineDiedError
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import first_line
-from warmroute.protocol.frames import HEARTBEAT_S, Load, Step, Submit
+from warmroute.protocol.frames import HEARTBEAT_S, Load, Submit
 from warmroute.protocol.handshake import WrongKeyError, greet_frontend
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import Chat, Stopping, TokenRequest
@@ -71,17 +71,19 @@ class Worker:
         """Serves until cancelled, or raises when the engine dies. `on_end` comes before the wait for the engine."""
         async with asyncio.TaskGroup() as tasks:
 
-            def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                tasks.create_task(self._serve(Channel(reader, writer)))
+            def accept() -> Channel:
+                return Channel(lambda channel: tasks.create_task(self._serve(channel)))
 
             tasks.create_task(self.engine.run(self._publish))
             tasks.create_task(self._progress.run(self._probe))
-            server = await asyncio.start_server(accept, sock=listener)
+            server = await asyncio.get_running_loop().create_server(accept, sock=listener)
             self._watchdog.start()
             try:
                 while True:
                     await asyncio.sleep(HEARTBEAT_S)
                     self._watchdog.note_turn()
+                    for session in self._sessions:
+                        session.owe_heartbeat()
                     self._flush_soon()
             finally:
                 server.close()
@@ -172,26 +174,10 @@ class Worker:
         self._is_flush_due = False
         # Not the loop's clock, which uvloop rounds to milliseconds.
         self.meter.speed.tick(time.monotonic(), self.load())
-        rates, kv_usage = self.meter.speed.rates, self.meter.kv_usage()
+        kv_usage, outside_load = self.meter.kv_usage(), self.engine.outside_load()
         for session in self._sessions:
-            changes = session.cache_feed.take()
-            step = Step(
-                foreign_load=add_loads((self.load(without=session), self.engine.outside_load())),
-                kv_usage=kv_usage,
-                hits=self.meter.hits.hits,
-                rates=None if rates is session.sent_rates else rates,
-                draining=self.is_draining,
-                deltas=session.deltas,
-                failures=session.failures,
-                receipts=session.receipts,
-                cache_changes=changes,
-                cache_sequence=session.cache_feed.sequence,
-            )
-            session.deltas, session.failures, session.receipts, session.sent_rates = [], [], [], rates
-            if session.channel.is_backed_up:
-                # That frontend has stopped reading.
-                session.channel.abort()
-            session.channel.send(step)
+            foreign_load = add_loads((self.load(without=session), outside_load))
+            session.flush(foreign_load, kv_usage, is_draining=self.is_draining)
         if self._next_portion:
             self._next_portion.cancel()
         if any(session.cache_feed for session in self._sessions):

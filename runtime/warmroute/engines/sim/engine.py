@@ -6,15 +6,13 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
 from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish, refuse_constraints
-from warmroute.engines.flags import EngineFlags, count, duration
-from warmroute.engines.sim.model import Babbler, built_in_card
+from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.sim.model import Babbler, card_or_built_in
+from warmroute.engines.sim.rate_flags import add_rate_flags, read_rates
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
 from warmroute.protocol.errors import SetupError
-from warmroute.protocol.frames import Rates
 from warmroute.protocol.requests import TokenRequest
-from warmroute.spec.models import BUILT_IN_MODEL
 
 
 class SimEngine(Engine):
@@ -24,22 +22,17 @@ class SimEngine(Engine):
         parser.add_argument("--num-gpu-blocks-override", type=count)
         parser.add_argument("--max-num-seqs", type=count, default=Hardware.max_running)
         parser.add_argument("--max-num-batched-tokens", type=count, default=Hardware.max_batch_tokens)
-        parser.add_argument("--step-ms", type=duration, default=Hardware.rates.step_s * 1e3)
-        parser.add_argument("--prefill-us-per-token", type=duration, default=Hardware.rates.prefill_token_s * 1e6)
-        parser.add_argument("--kv-ns-per-token", type=duration, default=Hardware.rates.held_token_s * 1e9)
+        add_rate_flags(parser.add_argument)
         flags = parser.read(settings.args)
 
         blocks = flags.num_gpu_blocks_override or max(1, Hardware.cache_tokens // flags.block_size)
         capacity = blocks * flags.block_size
         if (flags.max_model_len or 0) > capacity:
             raise SetupError(f"--max-model-len is over the cache's {capacity} tokens: lower it, or add cache blocks")
-        if settings.model is None or settings.model == BUILT_IN_MODEL:
-            card = built_in_card(flags.max_model_len or DEFAULT_CONTEXT_TOKENS)
-        else:
-            card = card_from_files(settings.model, flags.revision, flags.max_model_len)
+        card = card_or_built_in(settings.model, flags.revision, flags.max_model_len)
         # Its answers are not the model's, so its source must differ from that of a real engine.
         self.card = replace(card, source=f"sim:{card.source}", context_tokens=min(card.context_tokens, capacity))
-        rates = Rates(flags.step_ms / 1e3, flags.prefill_us_per_token / 1e6, flags.kv_ns_per_token / 1e9)
+        rates = read_rates(flags)
         hardware = Hardware(rates, capacity, flags.block_size, flags.max_num_seqs, flags.max_num_batched_tokens)
         self.info = hardware.engine_info()
         self._babbler = Babbler(self.card)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
+from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_files
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Score, Scores
+from warmroute.spec.models import BUILT_IN_MODEL
 from warmroute.text.tokenizer import Tokenizer
 
 _WORDS = (  # noqa: SIM905
@@ -44,6 +46,12 @@ def built_in_card(context_tokens: int) -> ModelCard:
         },
     }
     return ModelCard("sim", json.dumps(tokenizer), _TEMPLATE, {"eos_token": _END}, (len(pieces) + 1,), context_tokens)
+
+
+def card_or_built_in(model: str | None, revision: str | None, context_tokens: int | None) -> ModelCard:
+    if model is None or model == BUILT_IN_MODEL:
+        return built_in_card(context_tokens or DEFAULT_CONTEXT_TOKENS)
+    return card_from_files(model, revision, context_tokens)
 
 
 class Babbler:

@@ -125,7 +125,7 @@ class VllmChats:
             "spaces_between_special_tokens": chat.spaces_between_special_tokens,
         }
         prepared = PreparedRequest(**asdict(request) | changes, rendered=rendered, engine_options=options)
-        return prepared, parser and (StreamParser if chat.stream else WholeParser)(parser, chat, token_ids)
+        return prepared, parser and (StreamParser if chat.stream else WholeParser)(parser, chat, list(token_ids))
 
 
 def _chat_request(request: TokenRequest) -> Any:

@@ -64,7 +64,11 @@ class ChatBody(GenerationBody, Conversation):
         else:
             text = self.render(encoder, shows_tools=tool_choice != "none" or not card.hides_unused_tools)
             special, truncation = self.add_special_tokens, self._truncation(card)
-            token_ids = encoder.encode(text, add_special_tokens=special, param="messages", truncation=truncation)
+            token_ids = (
+                encoder.encode(text, add_special_tokens=special, param="messages", truncation=truncation)
+                if special or truncation
+                else encoder.encode_chat(text, self.cache_salt)
+            )
             is_read = card.tool_parser or card.reasoning_parser or card.answers_chats
             chat = Chat(self._for_worker(card, tool_choice, [])) if is_read else None
             request = replace(request, token_ids=token_ids, chat=chat)

@@ -59,7 +59,7 @@ class ChatFormat(Format[ChatBody]):
         if not self._body.return_token_ids:
             return UNSET
         # Where workers render the prompt, only the choices that have begun know it.
-        return max((stream.prompt_ids for stream in self._exchange.streams), key=len)
+        return max((list(stream.prompt_ids) for stream in self._exchange.streams), key=len)
 
     def _choice(self, piece: Piece) -> replies.ChatChoice:
         choice = replies.ChatChoice(index=piece.index, logprobs=None, finish_reason=piece.finish_reason)

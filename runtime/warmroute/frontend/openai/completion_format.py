@@ -42,7 +42,7 @@ class CompletionFormat(Format[CompletionBody]):
             choice.text = self._exchange.prompts[piece.index // body.n].echo + choice.text
             choice.prompt_logprobs = self._prompt_logprobs(piece)
             if body.return_token_ids:
-                choice.prompt_token_ids = self._exchange.streams[piece.index].prompt_ids
+                choice.prompt_token_ids = list(self._exchange.streams[piece.index].prompt_ids)
         if piece.finish_reason:
             choice.stop_reason = details.stop_reason if details else None
         if body.return_token_ids:

@@ -39,6 +39,11 @@ class Format(ABC, Generic[_Body]):
     @abstractmethod
     def chunk(self, piece: Piece) -> Answer: ...
 
+    @property
+    def has_plain_chunks(self) -> bool:
+        """Whether a choice's chunks differ in their text alone, but for its first, its last and those with details."""
+        return not (self._counts_always or self._body.return_token_ids)
+
     def closing_chunks(self) -> list[Answer]:
         return [self._chunk([], self._usage())] if self._body.stream_options.include_usage else []
 

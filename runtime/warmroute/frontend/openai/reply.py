@@ -22,11 +22,13 @@ from warmroute.frontend.openai.responses import (
     json_response,
     request_id,
 )
+from warmroute.frontend.outlet import OUTLET_KEY, Outlet, Tap
 from warmroute.frontend.stream import Piece
 from warmroute.protocol.errors import RequestError
 
 # About what a token with its logprobs takes in an answer.
 _SCORED_TOKEN_BYTES = 64
+_MARK = "\0"
 
 
 class Reply(Response):
@@ -84,12 +86,25 @@ async def streamed_answer(request: Request, exchange: Exchange, answer_format: F
                     events = opening + _events(chunks)
                 opening = b""
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+                if answer_format.has_plain_chunks:
+                    _open_taps(request.scope[OUTLET_KEY], exchange, answer_format, pieces)
         except RequestError as error:
             # No [DONE] follows, so that a client that skips this event still cannot take the stream for complete.
             ending = b"event: error\n" + _events([error_reply(error)])
         else:
             ending = _events(answer_format.closing_chunks()) + b"data: [DONE]\n\n"
     await send({"type": "http.response.body", "body": ending})
+
+
+def _open_taps(outlet: Outlet, exchange: Exchange, answer_format: Format[Any], sent: Iterable[Piece]) -> None:
+    """Not for a stream whose deltas have details or lack tokens, since no tap takes those."""
+    for piece in sent:
+        stream = exchange.streams[piece.index]
+        if piece.token_ids and not (stream.has_news or piece.finish_reason or piece.details):
+            event = _events([answer_format.chunk(Piece(piece.index, [], _MARK, None, None))])
+            # From the right: the id and the model's name, which come before the text, can be anything.
+            head, _, tail = event.rpartition(encode(_MARK))
+            stream.tap = Tap(outlet, head, tail)
 
 
 def _scored_bytes(pieces: Iterable[Piece]) -> int:

@@ -17,7 +17,7 @@ from warmroute.frontend.demand import demand_report
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
-from warmroute.frontend.offload import sized_call
+from warmroute.frontend.offload import JSON_BYTES, sized_call
 from warmroute.frontend.openai import replies
 from warmroute.frontend.openai.bodies import Body
 from warmroute.frontend.openai.chat_body import ChatBody
@@ -56,9 +56,9 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
     async def read(request: Request, body_type: type[_Body]) -> tuple[_Body, int]:
         api_keys.check(request.headers.get("authorization", ""))
         raw = await _read_body(request, fleet.limits)
-        return await sized_call(len(raw), lambda: body_type.parse(raw)), len(raw)
+        return await sized_call(len(raw), lambda: body_type.parse(raw), JSON_BYTES), len(raw)
 
-    async def generate(request: Request, body_type: type[GenerationBody], format_type: type[Format[Any]]) -> Response:
+    async def generate(body_type: type[GenerationBody], format_type: type[Format[Any]], request: Request) -> Response:
         body, body_bytes = await read(request, body_type)
         identity = request_id(request, body.request_id)
         model = fleet.find_model(body.model)
@@ -76,13 +76,9 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
 
         return Reply(request, answer)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatBody, ChatFormat)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, CompletionBody, CompletionFormat)
+    # As plain routes, these two skip FastAPI's search for dependencies, of which they have none.
+    app.add_route("/v1/chat/completions", partial(generate, ChatBody, ChatFormat), ["POST"], "chat")
+    app.add_route("/v1/completions", partial(generate, CompletionBody, CompletionFormat), ["POST"], "completions")
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

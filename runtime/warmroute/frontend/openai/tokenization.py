@@ -38,7 +38,7 @@ class TokenizeBody(Body, Conversation):
                 raise RequestError("only this model's own server can tokenize such a chat: ask it", param="messages")
             with closing(Exchange(model, _Rendering(self), body_bytes, request_id)) as exchange:
                 await exchange.start()
-            encoder, token_ids = exchange.encoder, exchange.streams[0].prompt_ids
+            encoder, token_ids = exchange.encoder, list(exchange.streams[0].prompt_ids)
         else:
             token_ids = await sized_call(body_bytes, lambda: self._encode(encoder))
         pieces = None

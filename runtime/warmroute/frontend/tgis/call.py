@@ -5,15 +5,13 @@ import secrets
 from typing import Any
 from urllib.parse import quote
 
-from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS, Limits
+from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS, STALLED_READER_S, Limits
 from warmroute.frontend.tgis.messages import Message
 from warmroute.frontend.tgis.statuses import STATUSES, details
 from warmroute.protocol.errors import Fault, RequestError
 
 _REQUEST_ID_KEY = "x-correlation-id"
 _VISIBLE_ASCII = bytes(range(32, 127))
-# As over HTTP: how long a client may leave a message that is waiting for it.
-_STALLED_S = 300
 
 
 class Call:
@@ -44,10 +42,10 @@ class Call:
 
     async def write(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(_STALLED_S):
+            async with asyncio.timeout(STALLED_READER_S):
                 await self._context.write(message.SerializeToString())
         except TimeoutError:
-            raise RequestError(f"the answer was left unread for {_STALLED_S} s", fault=Fault.TOO_SLOW) from None
+            raise RequestError(f"the answer was left unread for {STALLED_READER_S} s", fault=Fault.TOO_SLOW) from None
 
     def fail(self, error: RequestError) -> None:
         self._context.set_code(STATUSES[error.fault])
