@@ -5,6 +5,7 @@ import asyncio
 import gc
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -21,6 +22,7 @@ from e2e.harness.processes import Processes
 
 SYSTEMS = {
     "warmroute": fleets.start_warmroute,
+    "warmroute-here": partial(fleets.start_warmroute, python=sys.executable),
     "vllm-router": fleets.start_vllm_router,
     "dynamo": fleets.start_dynamo,
     "direct": fleets.start_direct,

@@ -11,8 +11,8 @@ from benchmarks.live import dynamo_fleet
 from benchmarks.live.model_copy import copy_model, edit_json
 from e2e.harness.engines import download_model
 from e2e.harness.etcd import Etcd
-from e2e.harness.host import cached, free_port, run
-from e2e.harness.tools import fetch_tools
+from e2e.harness.host import ROOT, cached, free_port, run
+from e2e.harness.tools import fetch_tools, install
 
 FRONTEND_CORE, OTHER_CORE, *_ = psutil.Process().cpu_affinity()
 _ON_ITS_CORE = ("taskset", "--cpu-list", FRONTEND_CORE)
@@ -43,15 +43,26 @@ def _cpu_s(process):
 
 
 def _router_folder():
-    def install(folder):
+    def build(folder):
         run(sys.executable, "-m", "venv", "--clear", folder)
         run(folder / "bin/pip", "install", _ROUTER)
 
-    return cached("vllm-router", _ROUTER, install)
+    return cached("vllm-router", _ROUTER, build)
+
+
+def image_python():
+    """As in the frontend's image: an optimised build of Python 3.12, with the base dependencies alone."""
+    lock = ROOT / "requirements/base.lock"
+
+    def build(folder):
+        install(["python 3.12.*", "pip"], folder)
+        run(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--requirement", lock)
+
+    return cached("image-python", lock.read_text(), build) / "bin/python"
 
 
 def download_all():
-    for fetch in (download_model, fetch_tools, dynamo_fleet.dynamo_python, _router_folder):
+    for fetch in (download_model, fetch_tools, dynamo_fleet.dynamo_python, _router_folder, image_python):
         fetch()
 
 
@@ -63,14 +74,24 @@ def make_model(folder):
     return folder
 
 
-def start_warmroute(processes, folder, model, workers, step_ms):
+def start_warmroute(processes, folder, model, workers, step_ms, python=None):
     flags = [f"--etcd={Etcd(fetch_tools(), processes, folder).start().url}", "--name=m"]
     engine = [f"out=pytok:{Path(__file__).with_name('paced.py')}", f"--model={model}", "--", f"--step-ms={step_ms}"]
     started = [processes.warmroute("run", *flags, "in=dyn://m", *engine) for _ in range(workers)]
     for worker in started:
         worker.url(300)
-    command = [sys.executable, "-P", "-m", "warmroute", "run", "in=http", "out=dyn://m", "--http-port=0", *flags]
-    frontend = processes.start(*_ON_ITS_CORE, *command)
+    command = [
+        python or image_python(),
+        "-P",
+        "-m",
+        "warmroute",
+        "run",
+        "in=http",
+        "out=dyn://m",
+        "--http-port=0",
+        *flags,
+    ]
+    frontend = processes.start(*_ON_ITS_CORE, *command, env={"PYTHONPATH": ROOT / "runtime"})
     frontend.wait_for(rf"(?s)(joined m.*?){{{workers}}}")
     return Fleet(frontend.url(), frontend, started)
 

@@ -30,7 +30,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._outlet.is_clear = False
+        self._outlet.close()
         self._time_idleness(False)
 
     def pause_writing(self) -> None:

@@ -38,7 +38,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app, http=BoundedConnection, ws="none", lifespan="off", log_config=None, access_log=False,
-            timeout_keep_alive=IDLE_S,
+            timeout_keep_alive=IDLE_S, proxy_headers=False, server_header=False,
         )  # fmt: skip
         super().__init__(config)
         self._listener = listener

@@ -1,4 +1,4 @@
-"""A way to a client's socket past the HTTP server, for the middle of a streamed answer."""
+"""A way to a client's socket past the HTTP server: to write the middle of a stream, and to hear of its end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,13 @@ class Outlet:
     write: Callable[[bytes], None]
     # False while the client has yet to take what was written before, and once it has gone.
     is_clear: bool = True
+    is_closed: bool = False
+    on_close: Callable[[], object] | None = None
+
+    def close(self) -> None:
+        self.is_clear, self.is_closed = False, True
+        if self.on_close:
+            self.on_close()
 
 
 class Tap:

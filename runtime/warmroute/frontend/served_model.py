@@ -88,6 +88,16 @@ class ServedModel:
 
     async def choose_revision(self) -> Revision:
         """Waits for a worker, then gives each revision its share of the requests."""
+        if not self._has_workers.is_set():
+            await self._wait_for_worker()
+        if self._final_error:
+            raise self._final_error
+        revisions = list(self.revisions.values())
+        if len(revisions) == 1:
+            return revisions[0]
+        return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
+
+    async def _wait_for_worker(self) -> None:
         try:
             async with asyncio.timeout(self._limits.cold_start_wait_s):
                 while not self._has_workers.is_set():
@@ -95,10 +105,6 @@ class ServedModel:
         except TimeoutError:
             message = f"no worker for {self.name} came up within {self._limits.cold_start_wait_s:g} s: check their logs"
             raise RequestError(message, fault=Fault.UNAVAILABLE) from None
-        if self._final_error:
-            raise self._final_error
-        revisions = list(self.revisions.values())
-        return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
 
     def workers_changed(self) -> None:
         """Call after a worker has come or gone, or has begun or ceased to take requests."""

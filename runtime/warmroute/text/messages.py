@@ -57,7 +57,11 @@ def for_template(messages: Sequence[Mapping[str, Any]], *, as_parts: bool, knows
 
 
 def _normalise(message: Mapping[str, Any], as_parts: bool) -> Message:
-    role, texts = message["role"], message_texts(message)
+    role, content = message["role"], message.get("content")
+    if len(message) == 2 and isinstance(content, str) and not as_parts and role in ("user", "assistant"):
+        # Most messages, and a long chat has many.
+        return {"role": role, "content": content}
+    texts = message_texts(message)
     if role == "system":
         texts = [rest for text in texts for rest in _without_billing_line(text)]
     result: Message = {"role": role}

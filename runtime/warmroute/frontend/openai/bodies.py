@@ -18,6 +18,7 @@ _TYPE_NAMES = {"str", "int", "dict", "list", "bool"}
 
 
 class Lenient(BaseModel):
+    # A default that can change is deep-copied for each request. So those of a body are frozen, or have a factory.
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")

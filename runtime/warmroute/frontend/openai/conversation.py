@@ -81,15 +81,15 @@ class Tool(Lenient):
 
 class Conversation(Lenient):
     messages: Annotated[List[Message], Field(max_length=MAX_MESSAGES)]
-    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
-    functions: Annotated[List[Function], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    functions: Annotated[List[Function], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     """The older form of tools. A call then comes back as function_call."""
     add_generation_prompt: bool | None = None
     """True unless the final message is continued."""
     continue_final_message: bool = False
     documents: List[dict[str, str]] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:
@@ -104,7 +104,8 @@ class Conversation(Lenient):
 
     def is_for_worker(self, card: ModelCard) -> bool:
         """Whether the worker has to render it."""
-        media = next(filter(None, (media_type(part) for each in self.messages for part in content_parts(each))), None)
+        parts = [part for each in self.messages if isinstance(content := each.get("content"), list) for part in content]
+        media = next(filter(None, map(media_type, parts)), None)
         if media == "text":
             raise RequestError('a content part has no type: add "type": "text"', param="messages")
         if media and not card.takes_media:

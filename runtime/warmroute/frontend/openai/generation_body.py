@@ -24,7 +24,7 @@ _Listed = Field(max_length=limits.MAX_LISTED_TOKENS)
 _NO_SEED = -1
 
 
-class StreamOptions(Lenient):
+class StreamOptions(Lenient, frozen=True):
     include_usage: bool = False
     """One last chunk has the usage, and no choices."""
     continuous_usage_stats: bool = False
@@ -63,8 +63,8 @@ class GenerationBody(Body, Constrained):
     """Goes before max_tokens."""
     min_tokens: Count = Field(0, ge=0)
     ignore_eos: bool = False
-    stop: _Stop | Annotated[List[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)] = []
-    stop_token_ids: Annotated[List[int], _Listed] = []
+    stop: _Stop | Annotated[List[_Stop], Field(max_length=limits.MAX_STOP_STRINGS)] = Field(default_factory=list)
+    stop_token_ids: Annotated[List[int], _Listed] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
 
     echo: bool = False

@@ -40,12 +40,17 @@ class Reply(Response):
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(self._respond(scope, receive, send))
-            # The body has been read, so the next message is the disconnect, which also follows a full answer.
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            answering.cancel()
+        outlet, task = scope[OUTLET_KEY], asyncio.current_task()
+        assert task
+        outlet.on_close = task.cancel
+        try:
+            if not outlet.is_closed:
+                await self._respond(scope, receive, send)
+        except asyncio.CancelledError:
+            if not outlet.is_closed or task.uncancel():
+                raise
+        finally:
+            outlet.on_close = None
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -1,15 +1,13 @@
 """JSON responses, errors in OpenAI's shape, and the request id that each carries."""
 
-import secrets
 from collections.abc import Mapping
-from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS
 from warmroute.frontend.openai.replies import ErrorDetail, ErrorReply
+from warmroute.frontend.request_ids import choose_request_id
 from warmroute.protocol.errors import Fault, RequestError
 
 REQUEST_ID_HEADER = "x-request-id"
@@ -30,16 +28,23 @@ _ERROR_HEADERS = {
     Fault.UNAUTHENTICATED: {"www-authenticate": "Bearer"},
     Fault.TOO_SLOW: {"connection": "close"},
 }
-_VISIBLE_ASCII = bytes(range(33, 127))
 
 encode = msgspec.json.Encoder().encode
+
+
+def header(request: Request, name: str) -> str:
+    """Starlette's own look-up raises and catches an exception for one that is absent."""
+    wanted = name.encode()
+    for key, value in request.scope["headers"]:
+        if key == wanted:
+            return str(value, "latin-1")
+    return ""
 
 
 def request_id(request: Request, from_body: str | None = None) -> str:
     """The same for the whole of a request, and safe in a header or a log."""
     if "request_id" not in request.scope:
-        given = request.headers.get(REQUEST_ID_HEADER) or from_body or secrets.token_hex(16)
-        request.scope["request_id"] = quote(given[:MAX_REQUEST_ID_CHARS], safe=_VISIBLE_ASCII)
+        request.scope["request_id"] = choose_request_id(header(request, REQUEST_ID_HEADER) or from_body)
     return str(request.scope["request_id"])
 
 

@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from warmroute.frontend.api_keys import ApiKeys
@@ -32,6 +31,7 @@ from warmroute.frontend.openai.responses import (
     WORKER_HEADER,
     error_reply,
     error_response,
+    header,
     json_response,
     request_id,
 )
@@ -54,7 +54,7 @@ _OPERATIONS = {
 
 def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: Sequence[str] = ()) -> None:
     async def read(request: Request, body_type: type[_Body]) -> tuple[_Body, int]:
-        api_keys.check(request.headers.get("authorization", ""))
+        api_keys.check(header(request, "authorization"))
         raw = await _read_body(request, fleet.limits)
         return await sized_call(len(raw), lambda: body_type.parse(raw), JSON_BYTES), len(raw)
 
@@ -90,7 +90,7 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        api_keys.check(request.headers.get("authorization", ""))
+        api_keys.check(header(request, "authorization"))
         listed = [
             replies.Model(model.name, "model", model.created, "warmroute", model.context_tokens())
             for model in fleet.models.values()
@@ -145,16 +145,16 @@ async def _read_body(request: Request, limits: Limits) -> bytes:
         if size > limits.body_bytes:
             raise RequestError(f"the body is over {limits.body_bytes} bytes: shorten it", fault=Fault.TOO_LARGE)
 
-    check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    check(int(header(request, "content-length") or 0))
+    chunks, size = [], 0
     try:
         async with asyncio.timeout(limits.body_wait_s):
-            async for chunk in request.stream():
-                body += chunk
-                check(len(body))
-    except ClientDisconnect:
-        raise RequestError("the connection closed before the body was complete") from None
+            while (part := await request.receive())["type"] == "http.request":
+                check(size := size + len(part["body"]))
+                chunks.append(part["body"])
+                if not part["more_body"]:
+                    return b"".join(chunks)
     except TimeoutError:
         message = f"the body did not arrive within {limits.body_wait_s:g} s: send it again"
         raise RequestError(message, fault=Fault.TOO_SLOW) from None
-    return bytes(body)
+    raise RequestError("the connection closed before the body was complete")

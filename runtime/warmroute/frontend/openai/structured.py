@@ -18,7 +18,7 @@ class JsonSchema(Lenient):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(Lenient, frozen=True):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
 

@@ -41,7 +41,7 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
 
 
 def check_unknown(fields: Mapping[str, object], *, within: str | None = None) -> None:
-    for name in sorted(UNSUPPORTED.keys() & fields.keys()):
+    for name in sorted(filter(UNSUPPORTED.__contains__, fields)):
         harmless, remedy = UNSUPPORTED[name]
         if fields[name] not in harmless:
             path = f"{within}.{name}" if within else name

@@ -1,17 +1,15 @@
 """One gRPC call: its metadata, and reads and writes that a slow client cannot hold up for ever."""
 
 import asyncio
-import secrets
 from typing import Any
-from urllib.parse import quote
 
-from warmroute.frontend.limits import MAX_REQUEST_ID_CHARS, STALLED_READER_S, Limits
+from warmroute.frontend.limits import STALLED_READER_S, Limits
+from warmroute.frontend.request_ids import choose_request_id, header_safe
 from warmroute.frontend.tgis.messages import Message
 from warmroute.frontend.tgis.statuses import STATUSES, details
 from warmroute.protocol.errors import Fault, RequestError
 
 _REQUEST_ID_KEY = "x-correlation-id"
-_VISIBLE_ASCII = bytes(range(32, 127))
 
 
 class Call:
@@ -21,7 +19,7 @@ class Call:
         metadata = dict(context.invocation_metadata())
         # In the form that an HTTP header has.
         self.authorization: str = metadata.get("authorization", "").encode(errors="replace").decode("latin-1")
-        self.id = _printable(metadata.get(_REQUEST_ID_KEY) or secrets.token_hex(16))
+        self.id = choose_request_id(metadata.get(_REQUEST_ID_KEY))
         # A call that fails has trailers alone, since headers would keep a client from retrying it.
         context.set_trailing_metadata([(_REQUEST_ID_KEY, self.id)])
 
@@ -38,7 +36,7 @@ class Call:
 
     async def open(self, model_name: str, worker_id: str | None = None) -> None:
         metadata = {_REQUEST_ID_KEY: self.id, "x-warmroute-model": model_name, "x-warmroute-worker": worker_id}
-        await self._context.send_initial_metadata([(key, _printable(text)) for key, text in metadata.items() if text])
+        await self._context.send_initial_metadata([(key, header_safe(text)) for key, text in metadata.items() if text])
 
     async def write(self, message: Message) -> None:
         try:
@@ -50,7 +48,3 @@ class Call:
     def fail(self, error: RequestError) -> None:
         self._context.set_code(STATUSES[error.fault])
         self._context.set_details(details(error))
-
-
-def _printable(text: str) -> str:
-    return quote(text[:MAX_REQUEST_ID_CHARS], safe=_VISIBLE_ASCII, errors="replace")
