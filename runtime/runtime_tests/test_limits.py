@@ -61,7 +61,7 @@ async def test_health_checks_and_streams_flow_while_a_thread_is_busy(stack, monk
         await anext(stream)
         if slow == "a long prompt":
             monkeypatch.setattr(Tokenizer, "encode", held(Tokenizer.encode))
-            work = asyncio.create_task(stack.complete("x" * 20_000))
+            work = asyncio.create_task(stack.complete("x" * 30_000, user="y" * 40_000))
         else:
             monkeypatch.setattr(fleet, "PromptEncoder", held(fleet.PromptEncoder))
             work = asyncio.create_task(stack.add_worker(sim(), name="other"))

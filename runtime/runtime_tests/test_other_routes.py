@@ -56,7 +56,8 @@ async def test_what_cannot_be_converted_gets_400(stack, path, body, words):
     [
         ("from-header", {"request_id": "from-body"}, "from-header"),
         ("", {"request_id": "from-body", "stream": True}, "from-body"),
-        ("", {"request_id": "é\r\nset-cookie: a"}, "%C3%A9%0D%0Aset-cookie:%20a"),
+        ("", {"request_id": " edges "}, "edges"),
+        ("", {"request_id": "é\r\nset-cookie: a"}, "%C3%A9%0D%0Aset-cookie: a"),
     ],
 )
 async def test_a_clients_request_id_comes_back_as_text(stack, header, fields, expected):

@@ -1,4 +1,4 @@
-"""Runs each load against each frontend in turn, several times over, and prints the medians."""
+"""Runs each load against each frontend in turn, several times over, and compares within each round."""
 
 import argparse
 import asyncio
@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -22,11 +23,14 @@ from e2e.harness.processes import Processes
 
 SYSTEMS = {
     "warmroute": fleets.start_warmroute,
+    # On the Python that runs this, whatever its build.
     "warmroute-here": partial(fleets.start_warmroute, python=sys.executable),
     "vllm-router": fleets.start_vllm_router,
     "dynamo": fleets.start_dynamo,
     "direct": fleets.start_direct,
 }
+PEERS = {"vllm-router", "dynamo"}
+COMPARED = ("a token", "workers", "a chat", "p99, ms", "idle: MB")
 TTFT = "first tokens"
 
 
@@ -44,11 +48,11 @@ SIZES = {
     "usual": (8, 40, {
         "64 streams": partial(loads.stream_tokens, count=64),
         "256 streams": partial(loads.stream_tokens, count=256),
-        **chat_loads(6000, 400),
-        TTFT: partial(loads.first_tokens, streams=64, tokens=6000, count=500, per_s=40),
+        **chat_loads(6000, 200),
+        TTFT: partial(loads.first_tokens, streams=96, tokens=6000, count=300, per_s=40),
     }),
-    "tenfold": (64, 400, {"2500 streams": partial(loads.stream_tokens, count=2500), **chat_loads(60_000, 80)}),
-    "flat-out": (1, 4, {"256 streams": partial(loads.stream_tokens, count=256)}),
+    "tenfold": (64, 400, {"2500 streams": partial(loads.stream_tokens, count=2500), **chat_loads(60_000, 40)}),
+    "flat-out": (1, 10, {"256 streams": partial(loads.stream_tokens, count=256)}),
 }  # fmt: skip
 
 
@@ -65,12 +69,14 @@ def measure(size, arguments):
     figures = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as temporary, Processes(folder := Path(temporary)) as processes:
         model = fleets.make_model(folder / "model")
-        started = {name: SYSTEMS[name](processes, folder, model, workers, step_ms) for name in arguments.only}
+        names = [name for name in arguments.only if size == "usual" or name not in ("direct", "warmroute-here")]
+        started = {name: SYSTEMS[name](processes, folder, model, workers, step_ms) for name in names}
         for fleet in started.values():
             uvloop.run(wait_until_it_answers(fleet))
         time.sleep(3 + workers / 4)
         for name, fleet in started.items():
-            figures["idle: MB"][name] += [fleet.memory_mb()] * (name != "direct")
+            if name != "direct":
+                figures["idle: MB"][name].append(fleet.memory_mb())
             # Fills the engines' caches, so that they evict too.
             uvloop.run(loads.unique_chats(fleet, tokens=6000, count=25 * workers))
         for _ in range(arguments.runs):
@@ -79,15 +85,23 @@ def measure(size, arguments):
                     if (name != "direct" or load_name == TTFT) and arguments.load in load_name:
                         for figure, value in uvloop.run(load(fleet)).items():
                             figures[f"{load_name}: {figure}"][name].append(value)
-    print(f"\n{size}: {workers} workers, steps of {step_ms} ms. Medians, with the lowest and the highest run")
+    print(f"\n{size}: {workers} workers, steps of {step_ms} ms")
     for figure, systems in figures.items():
-        cells = (f"{n} {statistics.median(v):.2f} ({min(v):.2f}-{max(v):.2f})" for n, v in systems.items() if v)
-        print(figure, *cells, sep=" | ", flush=True)
+        print(figure, *(f"{name} {statistics.median(runs):.2f}" for name, runs in systems.items()), sep=" | ")
+        for ours, peer in product(sorted(systems.keys() - PEERS - {"direct"}), sorted(systems.keys() & PEERS)):
+            if figure.endswith(COMPARED):
+                print(f"    {ours} / {peer}:", ratios(systems[ours], systems[peer]), flush=True)
+
+
+def ratios(ours, theirs):
+    """The machine's speed drifts, so each is of two runs that were seconds apart."""
+    each = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(each):.2f} at the median, from {min(each):.2f} to {max(each):.2f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--only", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--load", default="", help="only the loads with this in their name")

@@ -5,13 +5,15 @@ import random
 import time
 from contextlib import asynccontextmanager
 
+import psutil
+
 from benchmarks.live.frontend_cost import chats
 from benchmarks.live.frontend_cost.connection import Connection
 from warmroute.bench.results import Spread
 
 _CLIENTS = 4
 _CONVERSATIONS = 8
-_WINDOW_S = 4
+_WINDOW_S = 2
 
 
 @asynccontextmanager
@@ -88,12 +90,12 @@ async def first_tokens(fleet, streams, tokens, count, per_s):
         return 1e3 * seconds
 
     async with _streaming(fleet, streams), asyncio.TaskGroup() as group:
-        tasks, before, started_at = [], fleet.cpu_s()[0], time.monotonic()
+        tasks, _ = [], psutil.cpu_percent(percpu=True)
         for request in requests:
             await asyncio.sleep(gaps.expovariate(per_s))
             tasks.append(group.create_task(ask(request)))
-        share = (fleet.cpu_s()[0] - before) / (time.monotonic() - started_at)
+        busiest = max(psutil.cpu_percent(percpu=True))
     for connection in idle:
         connection.transport.abort()
     spread = Spread.of([task.result() for task in tasks])
-    return {"TTFT p50, ms": spread.p50, "TTFT p99, ms": spread.p99, "% of its core": 100 * share}
+    return {"TTFT p50, ms": spread.p50, "TTFT p99, ms": spread.p99, "% of the busier core": busiest}

@@ -14,7 +14,8 @@ from warmroute.protocol.incidents import INCIDENTS
 
 
 def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
-    app = FastAPI(title="warmroute", openapi_url=None)
+    # FastAPI would look for OpenTelemetry providers in every request.
+    app = FastAPI(title="warmroute", openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     metrics.register(INCIDENTS)
     tasks = Gauge("warmroute_tasks", "Tasks on the event loop, to show a leak", registry=metrics)
 

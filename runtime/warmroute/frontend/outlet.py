@@ -24,10 +24,11 @@ class Outlet:
 class Tap:
     """An outlet, and what stands before and after the text in each event of one stream."""
 
-    __slots__ = ("head", "outlet", "size", "tail")
+    __slots__ = ("head", "is_for_reasoning", "outlet", "size", "tail")
 
-    def __init__(self, outlet: Outlet, head: bytes, tail: bytes) -> None:
+    def __init__(self, outlet: Outlet, head: bytes, tail: bytes, *, is_for_reasoning: bool) -> None:
         self.outlet = outlet
         self.head = head
         self.tail = tail
+        self.is_for_reasoning = is_for_reasoning
         self.size = len(head) + len(tail)

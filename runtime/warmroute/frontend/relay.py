@@ -1,8 +1,8 @@
 """The hot path: from a token in a worker's frame to a write on the client's socket, with no task in between.
 
-It takes only the usual delta, which is more text for a client that has had all the rest. Any other, and any for a
-client that is slow to read, goes through `Stream.add` to the request's own task. That closes the stream's tap, and the
-task opens it again when it has caught up, so nothing overtakes.
+It takes only the usual delta: more text, or more reasoning, for a client that has had all the rest. Any other, and any
+for a client that is slow to read, goes through `Stream.add` to the request's own task. That closes the stream's tap,
+and the task opens it again when it has caught up, so nothing overtakes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,14 +31,14 @@ def relay(
             or (placement := stream.placement) is None
             or not (tap.outlet.is_clear and placement.is_decoding and delta.token_ids)
             or delta.finish_reason
-            or delta.details
+            or (text := _reasoning(delta) if tap.is_for_reasoning else None if delta.details else delta.text) is None
         ):
             yield delta
             continue
-        if delta.text:
-            text = _encode(delta.text)
+        if text:
+            quoted = _encode(text)
             # One chunk of HTTP/1.1's chunked encoding.
-            tap.outlet.write(b"%x\r\n%b%b%b\r\n" % (tap.size + len(text), tap.head, text, tap.tail))
+            tap.outlet.write(b"%x\r\n%b%b%b\r\n" % (tap.size + len(quoted), tap.head, quoted, tap.tail))
         tokens = len(delta.token_ids)
         stream.output_ids += delta.token_ids
         stream.taken_tokens += tokens
@@ -51,3 +51,7 @@ def relay(
         run += 1
         stream.last_output_at = now
     between_tokens.observe(now - run_began_at, run)
+
+
+def _reasoning(delta: Delta) -> str | None:
+    return delta.details.reasoning if delta.details and delta.details.is_reasoning and not delta.text else None

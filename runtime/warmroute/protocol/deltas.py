@@ -52,6 +52,11 @@ class Details(Struct, omit_defaults=True):
     # Of the prompt and the answer, from an engine that gives no token ids.
     token_counts: tuple[int, int] | None = None
 
+    @property
+    def is_reasoning(self) -> bool:
+        """And nothing else."""
+        return self == Details(self.reasoning)
+
     def extend(self, later: "Details") -> None:
         self.reasoning += later.reasoning
         self.scores += later.scores

@@ -90,8 +90,9 @@ class WorkerState:
 
     def apply(self, step: Step, now: float) -> None:
         """Call `settle` once the step's deltas are booked too."""
-        self.load.swap(self._foreign_load, step.foreign_load)
-        self._foreign_load = step.foreign_load
+        if step.foreign_load != self._foreign_load:
+            self.load.swap(self._foreign_load, step.foreign_load)
+            self._foreign_load = step.foreign_load
         self.kv_usage = step.kv_usage
         self.measured = step.hits
         self.draining = step.draining

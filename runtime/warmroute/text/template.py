@@ -11,7 +11,6 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from warmroute.protocol.card import ContentFormat
 from warmroute.protocol.errors import RequestError, first_line
@@ -41,11 +40,13 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """The full check is most of the cost of `loop.first` or `ns.count`, which templates read for every message."""
-        if type(obj) is LoopContext or type(obj) is Namespace:
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The checks are most of the cost of `loop.first` or `message.role`, which templates read for every message."""
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 _ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])

@@ -144,16 +144,15 @@ class Conversation(Lenient):
         """The messages, with the calls and results of `functions` in the form that tools have."""
         if not self.messages:
             raise RequestError("messages is empty: give at least one", param="messages")
-        messages: list[dict[str, Any]] = []
+        messages: list[dict[str, Any]] = list(map(dict, self.messages))
         call_id = ""
-        for number, message in enumerate(self.messages):
-            messages.append(dict(message))
-            if call := messages[-1].pop("function_call", None):
+        for number, message in enumerate(messages):
+            if call := message.pop("function_call", None):
                 # Mistral's templates want nine letters or digits.
                 call_id = f"call{number:05}"
-                messages[-1]["tool_calls"] = [{"id": call_id, "function": call, "type": "function"}]
+                message["tool_calls"] = [{"id": call_id, "function": call, "type": "function"}]
             elif message["role"] == "function":
-                messages[-1] |= {"role": "tool", "tool_call_id": call_id}
+                message |= {"role": "tool", "tool_call_id": call_id}
         return messages
 
     def guessed_ids(self, max_tokens: int) -> list[int]:

@@ -18,12 +18,12 @@ from warmroute.frontend.openai.responses import (
     WORKER_HEADER,
     encode,
     error_reply,
-    error_response,
     json_response,
     request_id,
 )
 from warmroute.frontend.outlet import OUTLET_KEY, Outlet, Tap
 from warmroute.frontend.stream import Piece
+from warmroute.protocol.deltas import Details
 from warmroute.protocol.errors import RequestError
 
 # About what a token with its logprobs takes in an answer.
@@ -31,12 +31,10 @@ _SCORED_TOKEN_BYTES = 64
 _MARK = "\0"
 
 
-class Reply(Response):
-    """Runs `answer` for as long as the client is there. That returns a response, or None once it has sent its own."""
+class Endpoint:
+    """An ASGI app that runs `answer` while the client is there. That returns a response, or None if it sent its own."""
 
-    def __init__(self, request: Request, answer: Callable[[Send], Awaitable[Response | None]]) -> None:
-        super().__init__()
-        self._request = request
+    def __init__(self, answer: Callable[[Request, Send], Awaitable[Response | None]]) -> None:
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,24 +42,16 @@ class Reply(Response):
         assert task
         outlet.on_close = task.cancel
         try:
-            if not outlet.is_closed:
-                await self._respond(scope, receive, send)
+            if not outlet.is_closed and (response := await self._answer(Request(scope, receive), send)):
+                await response(scope, receive, send)
         except asyncio.CancelledError:
             if not outlet.is_closed or task.uncancel():
                 raise
         finally:
             outlet.on_close = None
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self._answer(send)
-        except RequestError as error:
-            response = error_response(self._request, error)
-        if response:
-            await response(scope, receive, send)
 
-
-async def whole_answer(request: Request, exchange: Exchange, answer_format: Format[Any], send: Send) -> Response:
+async def whole_answer(request: Request, exchange: Exchange, answer_format: Format[Any]) -> Response:
     with closing(exchange):
         worker_id = await exchange.start()
     pieces = exchange.whole()
@@ -102,14 +92,14 @@ async def streamed_answer(request: Request, exchange: Exchange, answer_format: F
 
 
 def _open_taps(outlet: Outlet, exchange: Exchange, answer_format: Format[Any], sent: Iterable[Piece]) -> None:
-    """Not for a stream whose deltas have details or lack tokens, since no tap takes those."""
+    """For more of what each stream has just sent, if that was plain text or plain reasoning."""
     for piece in sent:
-        stream = exchange.streams[piece.index]
-        if piece.token_ids and not (stream.has_news or piece.finish_reason or piece.details):
-            event = _events([answer_format.chunk(Piece(piece.index, [], _MARK, None, None))])
+        stream, details = exchange.streams[piece.index], piece.details
+        if piece.token_ids and not (stream.has_news or piece.finish_reason or (details and not details.is_reasoning)):
+            sample = Piece(piece.index, [], "" if details else _MARK, None, Details(_MARK) if details else None)
             # From the right: the id and the model's name, which come before the text, can be anything.
-            head, _, tail = event.rpartition(encode(_MARK))
-            stream.tap = Tap(outlet, head, tail)
+            head, _, tail = _events([answer_format.chunk(sample)]).rpartition(encode(_MARK))
+            stream.tap = Tap(outlet, head, tail, is_for_reasoning=details is not None)
 
 
 def _scored_bytes(pieces: Iterable[Piece]) -> int:

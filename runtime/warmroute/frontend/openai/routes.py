@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import Send
 
 from warmroute.frontend.api_keys import ApiKeys
@@ -25,7 +26,7 @@ from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.frontend.openai.completion_format import CompletionFormat
 from warmroute.frontend.openai.formats import Format
 from warmroute.frontend.openai.generation_body import GenerationBody
-from warmroute.frontend.openai.reply import Reply, streamed_answer, whole_answer
+from warmroute.frontend.openai.reply import Endpoint, streamed_answer, whole_answer
 from warmroute.frontend.openai.responses import (
     REQUEST_ID_HEADER,
     WORKER_HEADER,
@@ -58,35 +59,31 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
         raw = await _read_body(request, fleet.limits)
         return await sized_call(len(raw), lambda: body_type.parse(raw), JSON_BYTES), len(raw)
 
-    async def generate(body_type: type[GenerationBody], format_type: type[Format[Any]], request: Request) -> Response:
+    async def generate(
+        body_type: type[GenerationBody], format_type: type[Format[Any]], request: Request, send: Send
+    ) -> Response | None:
         body, body_bytes = await read(request, body_type)
         identity = request_id(request, body.request_id)
         model = fleet.find_model(body.model)
         exchange = Exchange(model, body, body_bytes, identity)
         answer_format = format_type(body, exchange, model.name, identity)
-        return Reply(
-            request, partial(streamed_answer if body.stream else whole_answer, request, exchange, answer_format)
-        )
+        if not body.stream:
+            return await whole_answer(request, exchange, answer_format)
+        await streamed_answer(request, exchange, answer_format, send)
+        return None
 
-    async def convert(request: Request, body: TokenizeBody | DetokenizeBody, body_bytes: int) -> Response:
-        model = fleet.find_model(body.model)
+    async def convert(body_type: type[TokenizeBody | DetokenizeBody], request: Request, send: Send) -> Response:
+        body, body_bytes = await read(request, body_type)
+        return json_response(request, await body.answer(fleet.find_model(body.model), body_bytes, request_id(request)))
 
-        async def answer(send: Send) -> Response:
-            return json_response(request, await body.answer(model, body_bytes, request_id(request)))
-
-        return Reply(request, answer)
-
-    # As plain routes, these two skip FastAPI's search for dependencies, of which they have none.
-    app.add_route("/v1/chat/completions", partial(generate, ChatBody, ChatFormat), ["POST"], "chat")
-    app.add_route("/v1/completions", partial(generate, CompletionBody, CompletionFormat), ["POST"], "completions")
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await convert(request, *await read(request, TokenizeBody))
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await convert(request, *await read(request, DetokenizeBody))
+    answers: dict[str, Callable[[Request, Send], Awaitable[Response | None]]] = {
+        "/v1/chat/completions": partial(generate, ChatBody, ChatFormat),
+        "/v1/completions": partial(generate, CompletionBody, CompletionFormat),
+        "/tokenize": partial(convert, TokenizeBody),
+        "/detokenize": partial(convert, DetokenizeBody),
+    }
+    # Routes are tried in order. These are plain ones, which spares each request FastAPI's search for dependencies.
+    app.router.routes[:0] = [Route(path, Endpoint(answer), methods=["POST"]) for path, answer in answers.items()]
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
