@@ -10,7 +10,7 @@ from e2e.harness.host import MODEL, ROOT, cached, run
 from e2e.harness.processes import clean_environment
 
 pytestmark = pytest.mark.heavy
-# Byte-level BPE twice, SentencePiece twice, and WordPiece.
+# Byte-level BPE twice, SentencePiece twice, and WordPiece. RoBERTa has no token at which a text may be cut.
 MODELS = [
     MODEL,
     "FacebookAI/roberta-base",

@@ -130,7 +130,7 @@ if REAL:
     def test_so_has_one_for_a_real_model(path, data):
         tokenizer = load(path)
         added = sorted(tokenizer.added_tokens.values())[:20]
-        divider = data.draw(st.sampled_from(tokenizer.dividers))
+        divider = data.draw(st.sampled_from(tokenizer.dividers or added))
 
         assert_exact(tokenizer, divider, data.draw(texts(*added, *[divider] * 8, "Hello", " world", "ﬁ", "😀", "\t")))
 
