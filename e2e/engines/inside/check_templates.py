@@ -53,7 +53,7 @@ async def vllms_ids(template, fields):
 
 def our_ids(encoder, fields):
     try:
-        return ChatBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids
+        return list(ChatBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids)
     except RequestError:
         return "refused"
 
