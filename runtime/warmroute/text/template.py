@@ -72,6 +72,8 @@ class ChatTemplate:
             self.problem = f"this model's chat template does not compile ({first_line(error)})"
             return
         self.problem = None
+        # Jinja copies them for each render, which its own chain of dictionaries makes slow.
+        self._template.globals = dict(self._template.globals)
         self._knows_developer = re.search("([\"'])developer\\1", source) is not None
         self.takes_parts = content_format == "openai" or (
             content_format == "auto" and _loops_over_content(_ENVIRONMENT.parse(source))
