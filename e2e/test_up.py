@@ -23,7 +23,8 @@ def test_the_printed_curl_is_answered_and_a_conversation_keeps_its_worker(proces
     name = "it's $(a) model"
     spec = {"model": "sim", "engine": "sim", "servedModelName": name, "replicas": 2, "worker": {"image": "unused"}}
     (tmp_path / "chat.json").write_text(json.dumps(llm_deployment("chat", **spec)))
-    up = processes.warmroute("up", tmp_path / "chat.json", env={"WARMROUTE_HTTP_PORT": 0})
+    variables = {"WARMROUTE_HTTP_PORT": 0, "WARMROUTE_ALLOWED_ORIGINS": "*"}
+    up = processes.warmroute("up", tmp_path / "chat.json", env=variables)
     url = up.url()
     assert total(url, "warmroute_workers") == 2
 
@@ -31,6 +32,7 @@ def test_the_printed_curl_is_answered_and_a_conversation_keeps_its_worker(proces
     assert httpx.post(address, content=body).json()["model"] == name
     assert up.stdout.startswith("curl ")
     assert "Ignoring what only a cluster has: worker.image" in up.stderr
+    assert "Ignoring WARMROUTE_ALLOWED_ORIGINS: set " in up.stderr
 
     messages = [user("a long question " * 20)]
     answer, _, first_worker = stream_chat(url, name, messages)

@@ -11,6 +11,10 @@ class UsageError(Exception):
     pass
 
 
+def variable_of(flag: str) -> str:
+    return "WARMROUTE_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
@@ -30,9 +34,8 @@ class Parser(argparse.ArgumentParser):
 
     def flag(self, name: str, *aliases: str, help: str, default: str | None = None, **options: Any) -> None:
         """A flag that falls back on its WARMROUTE_* variable, whose value is checked in the same way."""
-        variable = "WARMROUTE_" + name.removeprefix("--").replace("-", "_").upper()
         help += f" (default: {default})" if default else ""
-        self.add_argument(name, *aliases, help=help, default=os.environ.get(variable) or default, **options)
+        self.add_argument(name, *aliases, help=help, default=os.environ.get(variable_of(name)) or default, **options)
         self.flags += [name, *aliases]
 
     def switch(self, name: str, *aliases: str, help: str) -> None:

@@ -16,7 +16,9 @@ from http.client import HTTPConnection
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.cli import child
+from warmroute.cli.arguments import build_parser
 from warmroute.cli.exiting import stop_signals
+from warmroute.cli.grammar import variable_of
 from warmroute.cli.local_plan import cluster_only_fields, plain_environment, with_fixed_replicas, worker_devices
 from warmroute.cli.sockets import grpc_note, listen, local_endpoint
 from warmroute.cli.supervisor import Program, keep_running
@@ -53,6 +55,8 @@ def main(arguments: argparse.Namespace) -> None:
         programs = _programs(spec, engine, listener, grpc_listener, folder, _log_settings(arguments))
         if ignored := cluster_only_fields(spec):
             say(f"Ignoring what only a cluster has: {', '.join(ignored)}")
+        if unread := _unread_variables():
+            say(f"Ignoring {', '.join(unread)}: set what a process needs in the file's frontend.env or worker.env")
         # The hub client reads its token and its cache from the environment, and the workers' may name them.
         os.environ.update({k: v for k, v in plain_environment(spec.worker).items() if k.startswith("HF_")})
         prefetch_model(engine, spec.model, engine_arguments(spec))
@@ -65,6 +69,13 @@ def main(arguments: argparse.Namespace) -> None:
             asyncio.run(_supervise(programs, spec, local_endpoint(listener), grpc))
         except* SetupError as errors:
             raise first_of(errors) from None
+
+
+def _unread_variables() -> list[str]:
+    """The settings of `run` in the environment, which neither `up` nor its processes get."""
+    _, commands = build_parser()
+    unread = {*map(variable_of, commands["run"].flags)} - {*map(variable_of, commands["up"].flags)}
+    return sorted(unread & os.environ.keys())
 
 
 def _log_settings(arguments: argparse.Namespace) -> dict[str, str]:
