@@ -11,7 +11,8 @@ import kopf
 
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.spec.models import GROUP, KIND, PLURAL, VERSION
-from warmroute_operator.cluster import ApiError, Cluster, connect
+from warmroute_operator.cluster import ApiError, Cluster
+from warmroute_operator.credentials import connect
 from warmroute_operator.election import Election
 from warmroute_operator.manifests.metadata import OWNER_LABEL
 from warmroute_operator.manifests.pod import PodDefaults

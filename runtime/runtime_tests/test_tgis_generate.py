@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from runtime_tests.stack import CARD, EOS, Puppet, sim, text_of, until
 from runtime_tests.tgis_stack import GrpcStack, refusal, rest, take
-from warmroute.engines.engine import EngineOutput, refuse_unsupported
+from warmroute.engines.engine import EngineOutput
+from warmroute.engines.refusals import refuse_unsupported
 from warmroute.protocol.deltas import Score
 from warmroute.protocol.requests import Constraint, Sampling
 

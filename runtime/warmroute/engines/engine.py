@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.frames import EngineInfo, Load
 from warmroute.protocol.kv_events import KvEvent
-from warmroute.protocol.requests import Scoring, TokenRequest
+from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import HitCounter
 
 Publish = Callable[[Sequence[KvEvent]], None]
@@ -103,33 +103,3 @@ def chat_request(request: TokenRequest) -> dict[str, Any]:
         if fields.get(name, False) is not False:
             raise RequestError(f"{name} needs token ids, and this answer would have none: leave it out", param=name)
     return fields if request.sampling.seed is None else fields | {"seed": request.sampling.seed}
-
-
-def refuse_unsupported(engine: str, parameters: Iterable[tuple[str, object]]) -> None:
-    """Raises for the first parameter whose value asks for something."""
-    for name, value in parameters:
-        if value:
-            raise RequestError(f"the {engine} engine does not support {name}: leave it out", param=name)
-
-
-def refuse_constraints(engine: str, request: TokenRequest) -> None:
-    """For an engine that cannot keep tokens out of an answer."""
-    if constraint := request.constraint:
-        message = f"the {engine} engine cannot constrain an answer, which {constraint.param} needs: use the vllm engine"
-        raise RequestError(message, param=constraint.param)
-    sampling = request.sampling
-    has_budget = sampling.thinking_token_budget not in (None, -1)
-    refuse_unsupported(
-        engine,
-        [
-            ("allowed_token_ids", sampling.allowed_token_ids),
-            ("bad_words", sampling.bad_words),
-            ("thinking_token_budget", has_budget),
-        ],
-    )
-
-
-def refuse_scoring(engine: str, *scorings: Scoring | None) -> None:
-    for scoring in filter(None, scorings):
-        message = f"the {engine} engine does not give the logprobs that {scoring.param} asks for: leave it out"
-        raise RequestError(message, param=scoring.param)

@@ -9,17 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from warmroute.engines.cards import card_from_files
-from warmroute.engines.engine import (
-    Engine,
-    EngineDiedError,
-    EngineOutput,
-    EngineSettings,
-    Publish,
-    refuse_constraints,
-    refuse_scoring,
-    refuse_unsupported,
-)
+from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.engine_file import EngineFile, read_flags
+from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
 from warmroute.protocol.deltas import FinishReason, Score
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.kv_events import KvEvent

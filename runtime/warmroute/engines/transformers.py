@@ -10,18 +10,10 @@ import torch
 import transformers
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
-from warmroute.engines.engine import (
-    Engine,
-    EngineDiedError,
-    EngineOutput,
-    EngineSettings,
-    Publish,
-    refuse_constraints,
-    refuse_scoring,
-    refuse_unsupported,
-)
+from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.flags import EngineFlags, count
 from warmroute.engines.model_files import fetch_model, model_source
+from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
 from warmroute.protocol.errors import RequestError, SetupError, first_line
 from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.requests import Sampling, TokenRequest

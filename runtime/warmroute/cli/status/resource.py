@@ -13,7 +13,8 @@ from warmroute.cli.status.snapshot import Condition, Frontend, Resource, Scaling
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
 from warmroute.spec.models import HTTP_PORT, KIND
-from warmroute_operator.cluster import ApiError, Cluster, connect_as_user
+from warmroute_operator.cluster import ApiError, Cluster
+from warmroute_operator.credentials import connect_as_user
 from warmroute_operator.manifests.metadata import Manifest, selector_text
 
 _FRONTEND_TIMEOUT_S = 5

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish, refuse_constraints
+from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publish
 from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.refusals import refuse_constraints
 from warmroute.engines.sim.model import Babbler, card_or_built_in
 from warmroute.engines.sim.rate_flags import add_rate_flags, read_rates
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
