@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from warmroute.frontend.limits import STALLED_READER_S
 from warmroute.frontend.outlet import OUTLET_KEY, Outlet
@@ -26,10 +26,14 @@ class BoundedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._outlet = Outlet(transport.write)
+        self._unanswered: list[RequestResponseCycle] = []
         self._time_idleness(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # uvicorn tells only the last, which is not the one that runs if the client has sent requests ahead.
+        for cycle in self._unanswered:
+            cycle.disconnected = True
         self._outlet.close()
         self._time_idleness(False)
 
@@ -58,10 +62,18 @@ class BoundedConnection(HttpToolsProtocol):
         self._head_bytes = None
         self._time_idleness(False)
         super().on_headers_complete()
+        self._unanswered.append(self.cycle)
         if self._is_retiring:
             self._announce_close()
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.pipeline:
+            # uvicorn stops reading during a large body, and we would not see the client leave.
+            self.flow.resume_reading()
+
     def on_response_complete(self) -> None:
+        del self._unanswered[:1]
         self._time_idleness(not self.pipeline and not self.transport.is_closing())
         super().on_response_complete()
 

@@ -29,6 +29,10 @@ class Truncation:
         return token_ids[:spared] + token_ids[len(token_ids) - self.kept_tokens + spared :]
 
 
+def _no_tokenizer() -> RequestError:
+    return RequestError("this model's engine has no tokenizer: use /v1/chat/completions", param="model")
+
+
 class PromptEncoder:
     """Slow to construct: do that in a thread."""
 
@@ -41,7 +45,7 @@ class PromptEncoder:
         if card.tool_template:
             self._tool_template = ChatTemplate(card.tool_template, card.special_tokens, card.content_format)
         self.is_quick = self._tokenizer is not None and self._tokenizer.is_compiled
-        self._segments = self._tokenizer and SegmentCache(self._tokenizer, self._sample_chat())
+        self._segments = SegmentCache(self._tokenizer, self._sample_chat()) if self._tokenizer else None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -49,7 +53,7 @@ class PromptEncoder:
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise RequestError("this model's engine has no tokenizer: use /v1/chat/completions", param="model")
+            raise _no_tokenizer()
         return self._tokenizer
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -71,8 +75,8 @@ class PromptEncoder:
     def encode_chat(self, text: str, cache_salt: str | None) -> Sequence[int]:
         """As `encode` without special tokens or truncation, but quick for messages that it has seen."""
         self.check_length(len(text), param="messages")
-        self.need_tokenizer()
-        assert self._segments
+        if self._segments is None:
+            raise _no_tokenizer()
         return self._segments.encode(text, cache_salt)
 
     def check_length(self, chars: int, *, param: str) -> None:

@@ -42,6 +42,7 @@ def relay(
         tokens = len(delta.token_ids)
         stream.output_ids += delta.token_ids
         stream.taken_tokens += tokens
+        # As `Booking.add_output` does, less the call.
         placement.held_tokens += tokens
         load.held_tokens += tokens
         began_at = now - (now - stream.last_output_at) / tokens

@@ -92,6 +92,9 @@ class Session:
                 case Cancel(stream_id):
                     if stream := self._streams.pop(stream_id, None):
                         stream.cancel()
+                    # The frontend fills the place when it next hears from us.
+                    self.owe_heartbeat()
+                    self._on_change()
                 case Resync():
                     self.send_snapshot()
                 case Unreadable(stream_id, problem):
