@@ -68,6 +68,11 @@ async def until(condition):
             await asyncio.sleep(0.002)
 
 
+def completion_head(body):
+    """For a client that writes to the socket itself."""
+    return b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n" % len(body)
+
+
 async def events(response):
     """The data of each server-sent event."""
     async for line in response.aiter_lines():
@@ -162,6 +167,9 @@ class Stack:
     def incidents(self):
         """Those since the stack was made. Every stack and worker in the process adds to them."""
         return _incidents() - self._earlier_incidents
+
+    async def connect(self):
+        return await asyncio.open_connection("127.0.0.1", self.client.base_url.port)
 
     async def complete(self, prompt="hello", **fields):
         return await self.client.post("/v1/completions", json={"model": "m", "prompt": prompt, **fields})

@@ -1,20 +1,17 @@
 """What a client's leaving frees, however its request came."""
 
-import asyncio
 import json
 
 import pytest
 
-from runtime_tests.stack import Puppet, until
+from runtime_tests.stack import Puppet, completion_head, until
 from warmroute.worker import worker
 
 
 async def send(stack, *, copies=1, **fields):
-    _, writer = await asyncio.open_connection(*stack.url.removeprefix("http://").split(":"))
+    _, writer = await stack.connect()
     body = json.dumps({"prompt": "p", **fields}).encode()
-    writer.write(
-        copies * (b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
-    )
+    writer.write(copies * (completion_head(body) + body))
     return writer
 
 

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from runtime_tests.stack import Puppet, Stack, cached_tokens, sim, text_of, until, worker_of
+from runtime_tests.stack import Puppet, Stack, cached_tokens, completion_head, sim, text_of, until, worker_of
 from warmroute.protocol.frames import Load
 from warmroute.protocol.kv_events import BlockStored
 from warmroute.routing import feed
@@ -132,9 +132,8 @@ async def test_five_hundred_aborts_at_every_stage_leave_nothing_behind(stack):
             b"%d" % (number % 7) * 1000,
             random.choice([b"true", b"false"]),
         )
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n" % len(body)
-        _, writer = await asyncio.open_connection("127.0.0.1", stack.client.base_url.port)
-        writer.write(head + body[: random.choice([20, None, None, None])])
+        _, writer = await stack.connect()
+        writer.write(completion_head(body) + body[: random.choice([20, None, None, None])])
         await asyncio.sleep(random.choice([0, 0.002, 0.01, 0.04]))
         writer.close()
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from runtime_tests.stack import Puppet, Stack, events, sim, text_of, until
+from runtime_tests.stack import Puppet, Stack, completion_head, events, sim, text_of, until
 from warmroute.frontend import stream as stream_module
 from warmroute.routing import shedding
 from warmroute.routing.shedding import Shedder
@@ -155,7 +155,7 @@ async def unread_stream(stack, body):
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     sock.connect(("127.0.0.1", urlsplit(stack.url).port))
-    sock.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+    sock.sendall(completion_head(body) + body)
     await until(lambda: stack.metric("requests_in_flight"))
     for connection in stack._http.server_state.connections:
         connection.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtime_tests.stack import EOS, Puppet, events, joined, rest_of, until
+from runtime_tests.stack import EOS, Puppet, completion_head, events, joined, rest_of, until
 from warmroute.frontend import dispatcher
 from warmroute.frontend.stream import Stream
 from warmroute.protocol.deltas import Delta, Details, ToolCall
@@ -97,10 +97,10 @@ async def test_what_went_straight_out_is_not_sent_again_when_the_stream_moves(st
 
 async def test_a_reader_that_falls_behind_holds_little_memory_and_gets_everything_in_order(stack, long_way):
     await stack.add_worker(engine := Puppet(b"a"))
-    reader, writer = await asyncio.open_connection(*stack.url.removeprefix("http://").split(":"))
+    reader, writer = await stack.connect()
     # Each event repeats the id, and escapes each of its tokens to 6 bytes.
     body = json.dumps({"prompt": "p", "stream": True, "max_tokens": 4000, "request_id": "€" * 256}).encode()
-    writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+    writer.write(completion_head(body) + body)
     sent = await reader.readuntil(b'"text":"a"')
     writer.transport.pause_reading()
     (connection,) = stack._http.server_state.connections
