@@ -11,11 +11,13 @@ from random import Random
 
 from dynamo.llm import RadixTree, compute_block_hash_for_seq
 
-from warmroute.protocol.frames import CacheChange, EngineInfo, Load, Step
+from warmroute.protocol.cache import CacheChange, EngineInfo
+from warmroute.protocol.frames import Load, Step
 from warmroute.routing.cost import cheapest
 from warmroute.routing.feed import CacheFeed
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.router import Router
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 BLOCK_SIZE = 16
 BLOCKS_PER_WORKER = 15_625

@@ -2,10 +2,12 @@
 
 from random import Random
 
-from warmroute.protocol.frames import CacheChange, EngineInfo, Step
+from warmroute.protocol.cache import CacheChange, EngineInfo
+from warmroute.protocol.frames import Step
 from warmroute.routing.policies import make_picker
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.router import Router
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 
 def fleet(names, policy="kv", *, blocks=100_000, max_running=256, events=True):

@@ -8,7 +8,8 @@ from collections import Counter
 import httpx
 from prometheus_client import CollectorRegistry
 
-from warmroute.cli.http import HttpServer, base_app
+from warmroute.cli.admin import add_reports, base_app
+from warmroute.cli.http import HttpServer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings
 from warmroute.engines.sim.engine import SimEngine
 from warmroute.engines.sim.model import built_in_card
@@ -18,7 +19,7 @@ from warmroute.frontend.limits import Limits
 from warmroute.frontend.metrics import FleetMetrics
 from warmroute.frontend.openai.routes import add_routes
 from warmroute.frontend.tally import Tallies
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.incidents import INCIDENTS
 from warmroute.protocol.registration import ModelRecord
 from warmroute.worker.worker import Worker, new_worker_id
@@ -100,6 +101,7 @@ class Stack:
 
     async def __aenter__(self):
         self.app = app = base_app(lambda: True, self.metrics)
+        add_reports(app, self.fleet)
         add_routes(app, self.fleet, self._api_keys, self._allowed_origins)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -14,8 +14,9 @@ from warmroute.engines.server.engine import ServerEngine
 from warmroute.engines.server.event_source import on_host
 from warmroute.engines.server.old_prefixes import OldPrefixes
 from warmroute.engines.server.traffic import Reading, Traffic, read_metrics
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import SetupError
-from warmroute.protocol.frames import EngineInfo, Load
+from warmroute.protocol.frames import Load
 from warmroute.protocol.kv_events import BlockRemoved, BlockStored
 from warmroute.routing.hashing import block_hashes, root_hash
 from warmroute.routing.ledger import CacheLedger

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from runtime_tests.routers import cache, fleet, place, prompt, report
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
-from warmroute.protocol.frames import CacheChange, Step
+from warmroute.protocol.cache import CacheChange
+from warmroute.protocol.frames import Step
 from warmroute.protocol.kv_events import AllBlocksCleared
 from warmroute.routing import feed
 from warmroute.routing.audit import Audit
@@ -88,17 +89,17 @@ def test_a_reset_forgets_a_workers_blocks():
 
     report(worker, cache_changes=[CacheChange(16, reset=True)])
 
-    assert worker.new_tokens(prompt((1, 65))) == 65
+    assert prompt((1, 65)).new_tokens_on(worker) == 65
 
 
 def test_blocks_are_provisional_until_the_request_ends():
     router = fleet("a")
     placement = place(router, prompt((1, 65)))
-    assert placement.worker.new_tokens(prompt((1, 65))) == 1
+    assert prompt((1, 65)).new_tokens_on(placement.worker) == 1
 
     placement.close()
 
-    assert placement.worker.new_tokens(prompt((1, 65))) == 65
+    assert prompt((1, 65)).new_tokens_on(placement.worker) == 65
 
 
 def compute(router, token, length=48):
@@ -113,7 +114,7 @@ def test_without_events_the_index_is_an_lru_cache_of_what_was_computed():
     compute(router, 2, 49)
     place(router, prompt((3, 49))).close()
 
-    assert [router.workers["a"].new_tokens(prompt((token, 49))) for token in (1, 2, 3)] == [17, 1, 49]
+    assert [prompt((token, 49)).new_tokens_on(router.workers["a"]) for token in (1, 2, 3)] == [17, 1, 49]
 
 
 def test_a_predicted_index_shrinks_when_the_engine_holds_less_than_it():
@@ -125,7 +126,7 @@ def test_a_predicted_index_shrinks_when_the_engine_holds_less_than_it():
     for _ in range(8):
         worker.check_hit(predicted_tokens=160, measured_tokens=0)
 
-    assert [worker.new_tokens(prompt((token, 161))) for token in range(10)] == [161] * 5 + [1] * 5
+    assert [prompt((token, 161)).new_tokens_on(worker) for token in range(10)] == [161] * 5 + [1] * 5
 
 
 def test_an_odd_miss_is_no_lasting_gap():

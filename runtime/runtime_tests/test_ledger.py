@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KvEvent
 from warmroute.routing.hashing import block_hashes, root_hash
 from warmroute.routing.index import PrefixIndex

@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from runtime_tests.manual import ROOT, literals, rows_by_name, section, table
 from runtime_tests.stack import sim
-from warmroute.cli.http import base_app
+from warmroute.cli.admin import base_app
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.frontend.openai.responses import STATUSES

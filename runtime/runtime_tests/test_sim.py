@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
-from warmroute.protocol.frames import EngineInfo, Rates
+from warmroute.protocol.cache import EngineInfo
+from warmroute.protocol.frames import Rates
 from warmroute.routing.hashing import block_hashes, root_hash
 from warmroute.routing.index import PrefixIndex
 from warmroute.routing.ledger import CacheLedger

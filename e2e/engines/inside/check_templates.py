@@ -19,6 +19,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from runtime_tests.chats import CHATS, TEMPLATES
 from warmroute.engines.cards import card_from_tokenizer
+from warmroute.frontend.caller import ANONYMOUS
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.frontend.openai.unsupported import UNSUPPORTED
@@ -53,7 +54,7 @@ async def vllms_ids(template, fields):
 
 def our_ids(encoder, fields):
     try:
-        return list(ChatBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids)
+        return list(ChatBody.parse(to_json(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids)
     except RequestError:
         return "refused"
 
@@ -83,7 +84,7 @@ def test_a_prompt_with_a_bos_is_cut_as_vllm_cuts_it(side, kept):
     encoded = {"prompt_token_ids": tokenizer.encode(fields["prompt"], **params.get_encode_kwargs())}
     encoder = PromptEncoder(card_from_tokenizer(tokenizer, source="m", generation={}, context_tokens=8192))
 
-    ours = CompletionBody.parse(to_json(fields)).prompts(encoder)[0].choices[0].token_ids
+    ours = CompletionBody.parse(to_json(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids
 
     assert ours == params.apply_post_tokenization(tokenizer, encoded)["prompt_token_ids"]
     assert (ours[0] == tokenizer.bos_token_id) == (side != "left" or kept == 50)

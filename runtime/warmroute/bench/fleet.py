@@ -9,12 +9,15 @@ from itertools import count
 
 from warmroute.bench.traces import Request
 from warmroute.engines.sim.scheduler import Batch, Hardware, Job, Scheduler
-from warmroute.protocol.frames import CacheChange, Step
+from warmroute.protocol.cache import CacheChange
+from warmroute.protocol.frames import Step
 from warmroute.protocol.kv_events import BlockRemoved, BlockStored
+from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
-from warmroute.routing.router import Placement, Router
+from warmroute.routing.prefix import Prefix
+from warmroute.routing.router import Router
 from warmroute.routing.speed import Speedometer
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 # While requests wait, one can be placed at any time, so a worker must not run far ahead.
 _BUSY_HORIZON_S = 0.03

@@ -8,8 +8,9 @@ from itertools import count
 from random import Random
 
 from warmroute.routing.policies import Picker, make_picker
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.usual import UsualAnswer
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 # llm-d keeps to workers that hold this share of a prompt, unless they are this far behind the others.
 _AFFINITY = 0.8
@@ -32,7 +33,7 @@ def _multiplicative(worker: WorkerState, new_tokens: int) -> float:
 
 def _lowest(score: _Score, random: Random) -> Picker:
     def pick(prefix: Prefix, workers: Sequence[WorkerState], now: float, usual: UsualAnswer) -> WorkerState:
-        return min(workers, key=lambda worker: (score(worker, worker.new_tokens(prefix)), random.random()))
+        return min(workers, key=lambda worker: (score(worker, prefix.new_tokens_on(worker)), random.random()))
 
     return pick
 
@@ -44,7 +45,7 @@ def _affinity_gate(random: Random) -> Picker:
         return min(worker.load.queued_prefill_tokens * worker.rates.prefill_token_s for worker in workers)
 
     def pick(prefix: Prefix, workers: Sequence[WorkerState], now: float, usual: UsualAnswer) -> WorkerState | None:
-        warm = [worker for worker in workers if worker.new_tokens(prefix) <= (1 - _AFFINITY) * prefix.tokens]
+        warm = [worker for worker in workers if prefix.new_tokens_on(worker) <= (1 - _AFFINITY) * prefix.tokens]
         is_sticky = warm and backlog_s(warm) - backlog_s(workers) <= _MAX_BEHIND_S
         return least_owed(prefix, warm if is_sticky else workers, now, usual)
 

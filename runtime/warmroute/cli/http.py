@@ -1,38 +1,14 @@
-"""The HTTP server of a frontend or a worker, with the routes that both have."""
+"""The HTTP server of a frontend or a worker."""
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
+from fastapi import FastAPI
 
 from warmroute.cli.connections import IDLE_S, BoundedConnection, drop_stalled_readers
-from warmroute.protocol.incidents import INCIDENTS
-
-
-def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
-    # FastAPI would look for OpenTelemetry providers in every request.
-    app = FastAPI(title="warmroute", openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-    metrics.register(INCIDENTS)
-    tasks = Gauge("warmroute_tasks", "Tasks on the event loop, to show a leak", registry=metrics)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return Response()
-
-    @app.get("/ready")
-    async def ready() -> Response:
-        return Response(status_code=200 if is_ready() else 503)
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        tasks.set(len(asyncio.all_tasks()))
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
-
-    return app
 
 
 class HttpServer(uvicorn.Server):

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from warmroute.cli.admin import add_reports, base_app
 from warmroute.cli.exiting import exit_soon_at_the_latest
-from warmroute.cli.http import HttpServer, base_app
+from warmroute.cli.http import HttpServer
 from warmroute.cli.roles import Api, WorkerRole, listings
 from warmroute.discovery.registry import Registry
 from warmroute.frontend.openai.routes import add_routes
@@ -47,6 +48,7 @@ class Node:
         self._draining: asyncio.Timeout | None = None
         app = base_app(self._is_ready, metrics)
         if api:
+            add_reports(app, api.fleet)
             add_routes(app, api.fleet, api.keys, api.allowed_origins)
         self._http = HttpServer(app, http_listener)
         self._grpc: GrpcServer | None = None

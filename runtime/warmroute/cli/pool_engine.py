@@ -13,7 +13,7 @@ from warmroute.engines.chunks import Chunk
 from warmroute.engines.engine import Publish
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.local_client import LocalClient
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.cache import EngineInfo
 
 
 class PoolEngine(ChatEngine):

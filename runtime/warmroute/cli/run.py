@@ -129,8 +129,9 @@ class _Process:
         worker_id = new_worker_id(os.environ.get(child.NAME_VARIABLE) or os.uname().nodename)
         worker = Worker(engine, worker_id, self._key, stuck_timeout_s=arguments.stuck_timeout or STUCK_TIMEOUT_S)
         name = wiring.name or engine.model_name or wiring.output
+        port = local_endpoint(listener).port
         return WorkerRole(
-            worker, listener, ModelRecord(worker.id, host, local_endpoint(listener).port, name, engine.card.digest())
+            worker, listener, ModelRecord(worker.id, host, port, name, engine.card.digest(), engine.aliases)
         )
 
     def _engine(self, http_port: int) -> Engine:

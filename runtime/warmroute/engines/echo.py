@@ -13,7 +13,7 @@ from warmroute.engines.engine import Engine, EngineOutput, EngineSettings, Publi
 from warmroute.engines.flags import EngineFlags
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring
 from warmroute.engines.sim.model import card_or_built_in
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.requests import TokenRequest
 from warmroute.text.messages import message_texts
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from warmroute.engines.chunks import Chunk
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
-from warmroute.protocol.frames import EngineInfo, Load
+from warmroute.protocol.frames import Load
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import HitCounter
@@ -63,6 +64,8 @@ class Engine(ABC):
     accelerator: str | None = None
     # What the engine calls its model, where that is not `--model`.
     model_name: str | None = None
+    # Further names that clients may use, from `--served-model-name`.
+    aliases: tuple[str, ...] = ()
     needs_warm_up = False
     # An engine that can raises this with each step, so that a long prefill shows as progress.
     steps = 0
@@ -102,4 +105,6 @@ def chat_request(request: TokenRequest) -> dict[str, Any]:
     for name in ("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"):
         if fields.get(name, False) is not False:
             raise RequestError(f"{name} needs token ids, and this answer would have none: leave it out", param=name)
-    return fields if request.sampling.seed is None else fields | {"seed": request.sampling.seed}
+    # The frontend has given this choice its own seed, and has joined the client's salt with its key's.
+    chosen = {"seed": request.sampling.seed, "cache_salt": request.cache_salt}
+    return fields | {name: value for name, value in chosen.items() if value is not None}

@@ -14,8 +14,8 @@ import msgspec
 
 from warmroute.engines.engine import EngineSettings
 from warmroute.engines.flags import EngineFlags
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
-from warmroute.protocol.frames import EngineInfo
 
 _T = TypeVar("_T")
 _Positive = Annotated[int, msgspec.Meta(gt=0)]

@@ -14,8 +14,8 @@ from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, Engi
 from warmroute.engines.flags import EngineFlags, count
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import RequestError, SetupError, first_line
-from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.requests import Sampling, TokenRequest
 
 _log = logging.getLogger(__name__)

@@ -10,9 +10,10 @@ from itertools import takewhile
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.stream import Stream
 from warmroute.protocol.errors import Fault, RequestError
-from warmroute.routing.router import Placement, Router
+from warmroute.routing.placement import Placement
+from warmroute.routing.prefix import Prefix
+from warmroute.routing.router import Router
 from warmroute.routing.shedding import Shedder
-from warmroute.routing.workers import Prefix
 
 
 @dataclass(slots=True)

@@ -14,9 +14,11 @@ from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.frames import Cancel, Resync, Step, Submit
 from warmroute.protocol.incidents import Incident, report
+from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
-from warmroute.routing.router import Placement, Router
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.prefix import Prefix
+from warmroute.routing.router import Router
+from warmroute.routing.workers import WorkerState
 
 # The head of the queue can change while no worker gains room. Trying it on every frame would cost too much.
 _RETRY_S = 0.05

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.dispatcher import Dispatcher, SupersededError
 from warmroute.frontend.offload import QUICK_TOKENIZER_BYTES, sized_call
 from warmroute.frontend.order import Order, Prompt, checked_prompts
@@ -28,12 +29,13 @@ class Exchange:
     # Of the revision that answers.
     encoder: PromptEncoder
 
-    def __init__(self, model: ServedModel, order: Order, body_bytes: int, request_id: str) -> None:
+    def __init__(self, model: ServedModel, order: Order, body_bytes: int, request_id: str, caller: Caller) -> None:
         self.prompts: list[Prompt] = []
         # Each prompt's choices in turn.
         self.streams: list[Stream] = []
         self._model = model
         self._order = order
+        self._caller = caller
         self._body_bytes = body_bytes
         self._dispatcher: Dispatcher | None = None
         self._first_choices: list[Stream] = []
@@ -75,10 +77,11 @@ class Exchange:
 
     def usage(self) -> Usage:
         # A prompt counts once, however many choices it has.
+        cached_tokens = _known_sum(stream.cached_tokens for stream in self._first_choices)
         return Usage(
             prompt_tokens=sum(stream.token_counts[0] for stream in self._first_choices),
             completion_tokens=sum(stream.token_counts[1] for stream in self.streams),
-            cached_tokens=_known_sum(stream.cached_tokens for stream in self._first_choices),
+            cached_tokens=cached_tokens if self._caller.may_see_hits(self.encoder.card) else None,
             reasoning_tokens=_known_sum(stream.reasoning_tokens for stream in self.streams),
         )
 
@@ -94,7 +97,7 @@ class Exchange:
             revision = await self._model.choose_revision()
             inline_bytes = QUICK_TOKENIZER_BYTES if revision.encoder.is_quick else None
             self.prompts = await sized_call(
-                self._body_bytes, lambda: checked_prompts(self._order, revision.encoder), inline_bytes
+                self._body_bytes, lambda: checked_prompts(self._order, revision.encoder, self._caller), inline_bytes
             )
         self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
         self.streams, self._first_choices, self._client.held_scores = [], [], 0

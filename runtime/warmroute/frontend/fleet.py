@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 
 from warmroute.frontend import contact
+from warmroute.frontend.body_budget import BodyBudget
 from warmroute.frontend.contact import Contact
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
@@ -37,6 +38,10 @@ class Fleet:
     def __init__(self, key: bytes, policy: Policy, limits: Limits, tallies: Tallies) -> None:
         self.limits = limits
         self.models: dict[str, ServedModel] = {}
+        # Every name that a client may use: each model's own, and its aliases.
+        self.names: dict[str, ServedModel] = {}
+        self.bodies = BodyBudget(limits.all_bodies_bytes)
+        self.request_metrics = tallies.requests
         self.has_listing = False
         self._key = key
         self._policy: Policy = policy
@@ -47,21 +52,23 @@ class Fleet:
         # Workers that share a card arrive together, and its tokenizer should be built once.
         self._card_loading = asyncio.Lock()
 
-    def add_model(self, name: str) -> ServedModel:
+    def add_model(self, name: str, aliases: Sequence[str] = ()) -> ServedModel:
         """A name stays listed when its workers go, so that its requests wait for the next ones."""
         if name not in self.models:
-            self.models[name] = ServedModel(name, self.limits, Tally(self._tallies, name))
+            self.models[name] = self.names[name] = ServedModel(name, self.limits, Tally(self._tallies, name))
+        for alias in aliases:
+            self.names.setdefault(alias, self.models[name])
         return self.models[name]
 
     def find_model(self, name: str | None) -> ServedModel:
         if name is None and len(self.models) == 1:
             (name,) = self.models
-        if name is None or name not in self.models:
-            served = f"use {' or '.join(sorted(self.models))}" if self.models else "no worker has registered yet"
+        if name is None or name not in self.names:
+            served = f"use {' or '.join(sorted(self.names))}" if self.models else "no worker has registered yet"
             if name is None:
                 raise RequestError(f"model is missing: {served}", param="model")
             raise RequestError(f"there is no model {name[:200]!r}: {served}", fault=Fault.UNKNOWN_MODEL, param="model")
-        return self.models[name]
+        return self.names[name]
 
     def host_of(self, worker: WorkerState) -> str:
         return self._contacts[worker.id].host
@@ -78,7 +85,7 @@ class Fleet:
                 for record in records:
                     if record.worker_id not in self._followed:
                         self._followed.add(record.worker_id)
-                        tasks.create_task(self._follow(self.add_model(record.model_name), record))
+                        tasks.create_task(self._follow(self.add_model(record.model_name, record.aliases), record))
                 self.has_listing = True
 
     async def _watch_for_silence(self) -> None:

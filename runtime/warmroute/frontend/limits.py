@@ -30,6 +30,8 @@ STALLED_READER_S = 300
 class Limits:
     # A million tokens of text are about 4 MB.
     body_bytes: int = 16 << 20
+    # Of all the bodies that are being received or parsed, over HTTP and gRPC together.
+    all_bodies_bytes: int = 64 << 20
     # How long a client has for its request's body.
     body_wait_s: float = 120
     # Prompts times n, for one request.

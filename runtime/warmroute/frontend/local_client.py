@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from warmroute.frontend.caller import ANONYMOUS
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.offload import sized_call
@@ -70,7 +71,7 @@ class LocalClient:
             raise RequestError("the text is not valid Unicode: save it as UTF-8") from None
         body = await sized_call(len(raw), lambda: ChatBody.parse(raw))
         model, request_id = self._fleet.find_model(self._name), secrets.token_hex(16)
-        exchange = Exchange(model, body, len(raw), request_id)
+        exchange = Exchange(model, body, len(raw), request_id, ANONYMOUS)
         return exchange, ChatFormat(body, exchange, model.name, request_id)
 
 

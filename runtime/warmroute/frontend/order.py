@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.limits import MAX_HELD_SCORES, MAX_ORDER_BYTES
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.card import ModelCard
@@ -35,13 +36,13 @@ class Order(Protocol):
     @property
     def priority(self) -> int: ...
 
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         """Can be called in a thread, and again for another revision of the model."""
 
 
-def checked_prompts(order: Order, encoder: PromptEncoder) -> list[Prompt]:
+def checked_prompts(order: Order, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
     """Refuses what is too much once it is multiplied by the choices."""
-    prompts, size, scores = order.prompts(encoder), 0, 0
+    prompts, size, scores = order.prompts(encoder, caller), 0, 0
     for prompt in prompts:
         request, copies = prompt.choices[0], len(prompt.choices)
         if scoring := request.prompt_scoring:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from warmroute.protocol.card import ModelCard
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import RequestError, prompt_too_long
 from warmroute.text.segments import SegmentCache
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
@@ -81,11 +81,8 @@ class PromptEncoder:
 
     def check_length(self, chars: int, *, param: str) -> None:
         if self._tokenizer and chars > self.card.context_tokens * self._tokenizer.max_token_chars:
-            raise RequestError(
-                f"the prompt has {chars} characters, too many for the context of {self.card.context_tokens} tokens: "
-                "shorten it",
-                param=param,
-            )
+            fewest_tokens = -(-chars // self._tokenizer.max_token_chars)
+            raise prompt_too_long(fewest_tokens, self.card.context_tokens, param=param, is_exact=False)
 
     def encode_any(self, text: str, *, add_special_tokens: bool, param: str) -> list[int]:
         """For a client that only wants the tokens."""

@@ -10,8 +10,8 @@ from warmroute.frontend.outlet import Tap
 from warmroute.protocol.deltas import Delta, Details, FinishReason
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import TokenRequest
-from warmroute.routing.router import Placement
-from warmroute.routing.workers import Prefix
+from warmroute.routing.placement import Placement
+from warmroute.routing.prefix import Prefix
 
 _ids = count()
 

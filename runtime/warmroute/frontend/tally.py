@@ -11,6 +11,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from warmroute.frontend.request_metrics import RequestMetrics
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.incidents import Incident, report
 
@@ -63,6 +64,7 @@ class Tallies:
         self.between_tokens = _TimingsByModel(
             "time_between_tokens", "From one token to the next", _TOKEN_BUCKETS_S, registry
         )
+        self.requests = RequestMetrics(registry)
         self.moves = Counter("warmroute_stream_moves", "Streams that lost their worker", ["model"], registry=registry)
         self.refusals = Counter(
             "warmroute_refusals", "Requests, or choices, that got 429", ["model"], registry=registry

@@ -32,6 +32,8 @@ class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     answers_chats: bool = False
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    # The engine keeps the cached prefixes of requests with different salts apart.
+    takes_cache_salt: bool = True
 
     # Added to every request's.
     stop: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ class Fault(StrEnum):
 
     BAD_REQUEST = "invalid_request"
     UNAUTHENTICATED = "invalid_api_key"
+    FORBIDDEN = "forbidden"
     UNKNOWN_MODEL = "model_not_found"
     TOO_SLOW = "request_timeout"
     TOO_LARGE = "request_too_large"
@@ -22,10 +23,35 @@ class Fault(StrEnum):
 
 
 class RequestError(Exception):
-    def __init__(self, message: str, *, fault: Fault = Fault.BAD_REQUEST, param: str | None = None) -> None:
+    """A request cannot be served. Its client gets the message."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        fault: Fault = Fault.BAD_REQUEST,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+        is_final: bool = False,
+    ) -> None:
+        """`retry_after_s` estimates when there will be room. `is_final` asks the client not to send it again."""
         super().__init__(message)
         self.fault = fault
         self.param = param
+        self.retry_after_s = retry_after_s
+        self.is_final = is_final
+
+
+def prompt_too_long(
+    prompt_tokens: int, context_tokens: int, *, param: str | None, is_exact: bool = True
+) -> RequestError:
+    """The wording is fixed: LiteLLM, LangChain and Claude Code look in it for OpenAI's and Anthropic's phrases."""
+    caveat = "" if is_exact else ", by the lowest estimate"
+    return RequestError(
+        f"prompt is too long: {prompt_tokens} tokens > {context_tokens - 1} maximum{caveat}. "
+        f"This model's maximum context length is {context_tokens} tokens, of which the answer needs one: shorten it",
+        param=param,
+    )
 
 
 def first_line(error: BaseException | str) -> str:

@@ -11,11 +11,12 @@ other change raises VERSION, and is sent only where `Channel.version` allows it.
 import sys
 from array import array
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import get_args
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
+from warmroute.protocol.cache import CacheChange, EngineInfo
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault
@@ -24,15 +25,6 @@ from warmroute.protocol.requests import TokenId, TokenRequest
 VERSION = 1
 # An idle worker still sends a Step this often, so that silence means trouble.
 HEARTBEAT_S = 0.5
-
-_Positive = Annotated[int, Meta(gt=0)]
-
-
-class EngineInfo(Struct, frozen=True):
-    block_size: _Positive
-    total_blocks: _Positive
-    max_running: _Positive
-    has_kv_events: bool
 
 
 class Rates(Struct, frozen=True, array_like=True):
@@ -62,15 +54,6 @@ class Hits(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     rate: float = 0.0
-
-
-class CacheChange(Struct, frozen=True, omit_defaults=True):
-    """Blocks by our own hashes. With `reset`, the blocks of earlier changes are gone."""
-
-    block_size: _Positive
-    reset: bool = False
-    stored: list[int] = []
-    removed: list[int] = []
 
 
 class Failure(Struct, frozen=True):

@@ -5,9 +5,10 @@ import secrets
 
 import msgspec
 
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.channel import Channel, ChannelError
-from warmroute.protocol.frames import Challenge, EngineInfo, Hello, Welcome
+from warmroute.protocol.frames import Challenge, Hello, Welcome
 
 # All that a stranger can make us buffer.
 _MAX_GREETING_BYTES = 4096

@@ -22,6 +22,10 @@ class Incident(StrEnum):
     LEASE_LOST = auto()
     BAD_RECORD = auto()
     BAD_FRAME = auto()
+    RECORD_LOST = auto()
+    KEYS_UNREADABLE = auto()
+    TOO_MANY_CONNECTIONS = auto()
+    DRAIN_CUT_SHORT = auto()
 
 
 INCIDENTS = Counter("warmroute_incidents", "Faults that this process has met", ["kind"], registry=None)

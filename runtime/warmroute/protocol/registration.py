@@ -39,9 +39,11 @@ class ServiceRecord(msgspec.Struct, frozen=True):
     port: int
 
 
-class ModelRecord(ServiceRecord, frozen=True):
+class ModelRecord(ServiceRecord, frozen=True, omit_defaults=True):
     model_name: str
     card_digest: str
+    # Further names of the same model.
+    aliases: tuple[str, ...] = ()
 
 
 class _Envelope(msgspec.Struct):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import RequestError, prompt_too_long
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**32)]
 # Named as in vLLM's `structured_outputs`.
@@ -90,11 +90,7 @@ def fit_context(stopping: Stopping, prompt_tokens: int, context_tokens: int, *, 
     """As in vLLM, an answer that would not fit beside its prompt ends early."""
     room = context_tokens - prompt_tokens
     if room < 1:
-        raise RequestError(
-            f"the prompt has {prompt_tokens} tokens, which leaves no room in the context of {context_tokens}: "
-            "shorten it",
-            param=param,
-        )
+        raise prompt_too_long(prompt_tokens, context_tokens, param=param)
     max_tokens = min(stopping.max_tokens, room)
     if stopping.min_tokens > max_tokens:
         raise RequestError(f"min_tokens is {stopping.min_tokens}: it can be at most {max_tokens}", param="min_tokens")

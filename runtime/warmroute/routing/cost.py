@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from math import inf
 
 from warmroute.routing.admission import has_room
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.usual import UsualAnswer
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 # Beyond the streams that it stalls, a miss evicts a prefix that someone else would have hit.
 _MISS_WEIGHT = 20

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from warmroute.protocol.frames import CacheChange
+from warmroute.protocol.cache import CacheChange
 
 # A frontend applies this many in well under a millisecond, except when its table has to grow.
 PORTION_BLOCKS = 8192

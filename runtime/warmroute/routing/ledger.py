@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
+from typing import Self
 
-from warmroute.protocol.frames import CacheChange
+from warmroute.protocol.cache import CacheChange, EngineInfo
 from warmroute.protocol.kv_events import BlockRemoved, BlockStored, EngineHash, KvEvent
 from warmroute.routing.hashing import block_hashes, root_hash
 
@@ -12,6 +13,8 @@ from warmroute.routing.hashing import block_hashes, root_hash
 _INDEXED_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 # vLLM calls the memory that it computes from "GPU" on any device.
 _INDEXED_MEDIA = (None, "GPU")
+# An engine file need not say how large its cache is.
+_MIN_LEDGER_BLOCKS = 1 << 20
 
 
 class CacheLedger:
@@ -22,6 +25,10 @@ class CacheLedger:
         self._ours: dict[EngineHash, int] = {}
         # vLLM can hold two copies of a block, and reports each one's arrival and removal.
         self._copies: Counter[int] = Counter()
+
+    @classmethod
+    def for_engine(cls, engine: EngineInfo) -> Self:
+        return cls(engine.block_size, max_blocks=max(2 * engine.total_blocks, _MIN_LEDGER_BLOCKS))
 
     def snapshot(self) -> CacheChange:
         return CacheChange(self._block_size, reset=True, stored=list(self._copies))

@@ -6,8 +6,9 @@ from random import Random
 
 from warmroute.routing.admission import has_room
 from warmroute.routing.cost import cheapest
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.usual import UsualAnswer
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 from warmroute.spec.models import Policy
 
 # From a prompt, the workers, the time and the usual answer to a worker, or to None for "wait".

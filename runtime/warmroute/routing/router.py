@@ -8,45 +8,18 @@ from typing import Generic
 from warmroute.routing.admission import has_room
 from warmroute.routing.calibration import calibrate
 from warmroute.routing.cost import cost_s
-from warmroute.routing.load import Booking
+from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
+from warmroute.routing.prefix import Prefix
 from warmroute.routing.usual import UsualAnswer
 from warmroute.routing.waiting import Entry, Ticket, WaitingLine
-from warmroute.routing.workers import Prefix, WorkerState
+from warmroute.routing.workers import WorkerState
 
 _log = logging.getLogger(__name__)
 _CALIBRATION_S = 0.5
 _EXPLAINED_WORKERS = 16
 # A waiting request lets shorter ones pass for this many times as long as its own prefill would take.
 _YIELD_FACTOR = 100
-
-
-class Placement(Booking):
-    """A request on a worker. It is booked at once, so the next decision already sees it."""
-
-    def __init__(self, worker: WorkerState, prefix: Prefix) -> None:
-        self.worker = worker
-        index = self._index = worker.guessed_index if prefix.is_guessed else worker.index
-        self._hashes = prefix.hashes(index.block_size)
-        matched = index.matched_blocks(self._hashes)
-        self.predicted_tokens = matched * index.block_size
-        # A hit on a request in flight can fail through no fault of the index: that one may be cancelled.
-        self._is_uncertain = prefix.is_guessed or (matched > 0 and self._hashes[matched - 1] not in index)
-        self._missing = self._hashes[matched:]
-        index.hold(self._missing)
-        worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=self.predicted_tokens)
-        new_tokens = prefix.tokens - self.predicted_tokens * worker.audit.is_trusted
-        super().__init__(worker.load, prompt_tokens=prefix.tokens, prefill_tokens=new_tokens)
-
-    def check_hit(self, measured_tokens: int) -> None:
-        if not self._is_uncertain:
-            self.worker.check_hit(predicted_tokens=self.predicted_tokens, measured_tokens=measured_tokens)
-
-    def close(self) -> None:
-        super().close()
-        self._index.release(self._missing)
-        if self.is_decoding:
-            self._index.note_computed(self._hashes)
 
 
 class Router(Generic[Ticket]):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from warmroute.protocol.frames import EngineInfo
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.hashing import block_hashes, root_hash
 from warmroute.routing.load import Booking

@@ -7,10 +7,11 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from warmroute.engines.engine import EngineDiedError
+from warmroute.protocol.cache import CacheChange
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError, first_line
-from warmroute.protocol.frames import CacheChange, Cancel, Failure, Load, Rates, Resync, Step, Submit, Unreadable
+from warmroute.protocol.frames import Cancel, Failure, Load, Rates, Resync, Step, Submit, Unreadable
 from warmroute.routing.feed import CacheFeed
 from warmroute.routing.load import Booking, LoadBook
 from warmroute.worker.meter import Meter

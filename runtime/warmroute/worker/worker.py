@@ -28,8 +28,6 @@ from warmroute.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _GREETING_TIMEOUT_S = 10
-# An engine file need not say how large its cache is.
-_MIN_LEDGER_BLOCKS = 1 << 20
 # A frontend needs this long to hear of a drain, and may send requests until then.
 _DRAIN_NOTICE_S = 0.2
 # The pause between the portions of a large snapshot, in which a frontend serves its streams.
@@ -56,9 +54,7 @@ class Worker:
         self.is_draining = False
         self._key = key
         self._tokenizer = Tokenizer(engine.card.tokenizer_json) if engine.card.tokenizer_json else None
-        self._ledger = CacheLedger(
-            engine.info.block_size, max_blocks=max(2 * engine.info.total_blocks, _MIN_LEDGER_BLOCKS)
-        )
+        self._ledger = CacheLedger.for_engine(engine.info)
         self._sessions: set[Session] = set()
         self._watchdog = Watchdog(self._progress.allowed_s)
         self._is_flush_due = False

@@ -25,8 +25,9 @@ from warmroute.engines.server.old_prefixes import OldPrefixes
 from warmroute.engines.server.survey import survey, wait_for_model
 from warmroute.engines.server.traffic import Reading, Traffic, read_metrics
 from warmroute.engines.vllm.events import follow_events
+from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
-from warmroute.protocol.frames import HEARTBEAT_S, EngineInfo, Load
+from warmroute.protocol.frames import HEARTBEAT_S, Load
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import TokenRequest
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from warmroute.engines.sim.blocks import BlockCache, BlockTable
-from warmroute.protocol.frames import EngineInfo, Rates
+from warmroute.protocol.cache import EngineInfo
+from warmroute.protocol.frames import Rates
 
 
 @dataclass(frozen=True)

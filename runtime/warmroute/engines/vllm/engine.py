@@ -2,12 +2,10 @@
 
 import asyncio
 import itertools
-import tempfile
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from vllm.config.kv_events import KVEventsConfig
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -16,11 +14,10 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from warmroute.engines.chat_flags import ChatFlags
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.vllm.arguments import engine_args, explain_failed_start
+from warmroute.engines.vllm.cache import VllmCache
 from warmroute.engines.vllm.card import vllm_card
 from warmroute.engines.vllm.chats import VllmChats
-from warmroute.engines.vllm.events import follow_events
 from warmroute.engines.vllm.requests import PreparedRequest, as_refusal, sampling_params, scores
-from warmroute.protocol.frames import EngineInfo
 from warmroute.protocol.requests import Sampling, TokenRequest
 
 _FINISH_REASONS = (None, "stop", "length")
@@ -37,20 +34,15 @@ class VllmEngine(Engine):
         }
         args = engine_args(model, settings.name, [*settings.args, *(f"{k}={v}" for k, v in reasoning.items() if v)])
         VllmChats.check_names(flags)
-        # Events hold prompts' tokens, so they go through a private folder and not through a port.
-        self._sockets = tempfile.TemporaryDirectory(prefix="warmroute-")
-        self._events = args.kv_events_config = KVEventsConfig(
-            enable_kv_cache_events=True,
-            endpoint=f"ipc://{self._sockets.name}/events",
-            replay_endpoint=f"ipc://{self._sockets.name}/replay",
-        )
+        self._cache = VllmCache()
+        self._cache.configure(args)
         self._kv_usage = 0.0
         self._request_ids = itertools.count()
         try:
             self._llm = AsyncLLM.from_engine_args(args, stat_loggers=[self._usage_logger()])
         except Exception as error:
             explain_failed_start(error, args)
-        config, cache = self._llm.model_config, self._llm.vllm_config.cache_config
+        config = self._llm.model_config
         self._defaults = {
             name: value
             for name, value in config.get_diff_sampling_param().items()
@@ -62,13 +54,7 @@ class VllmEngine(Engine):
         except BaseException:
             self.close()
             raise
-        block_size = cache.effective_attention_block_size or cache.block_size
-        self.info = EngineInfo(
-            block_size=block_size,
-            total_blocks=(cache.kv_cache_size_tokens or cache.num_gpu_blocks * block_size) // block_size,
-            max_running=self._llm.scheduler_config.max_num_seqs,
-            has_kv_events=True,
-        )
+        self.info = self._cache.engine_info(self._llm)
         self.accelerator = current_platform.device_type
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
@@ -104,9 +90,7 @@ class VllmEngine(Engine):
 
     async def run(self, publish: Publish) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(
-                follow_events(self._events.endpoint, self._events.replay_endpoint, publish, self.empty_cache)
-            )
+            tasks.create_task(self._cache.follow(publish, self.empty_cache))
             while not self._llm.errored:
                 await asyncio.sleep(0.1)
             raise EngineDiedError("vLLM's engine process died")
@@ -120,7 +104,7 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         self._llm.shutdown()
-        self._sockets.cleanup()
+        self._cache.close()
 
     def _usage_logger(self) -> type:
         engine = self

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from pydantic import Field
 from pydantic_core import to_json
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.openai.bodies import Count, Lenient
 from warmroute.frontend.openai.conversation import Conversation
 from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
@@ -47,11 +48,11 @@ class ChatBody(GenerationBody, Conversation):
     def answer_role(self) -> str:
         return "assistant" if self.opens_a_turn else self.messages[-1]["role"]
 
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         card = encoder.card
         param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         asked = check_max_tokens(getattr(self, param) or 0, card, param=param)
-        request = self._request(encoder, asked or card.default_max_tokens or card.context_tokens)
+        request = self._request(encoder, caller, asked or card.default_max_tokens or card.context_tokens)
         request = replace(request, scoring=self._scoring(card))
         tool_choice = self._tool_choice(card, request.constraint)
         guessed_ids = []
@@ -67,7 +68,7 @@ class ChatBody(GenerationBody, Conversation):
             token_ids = (
                 encoder.encode(text, add_special_tokens=special, param="messages", truncation=truncation)
                 if special or truncation
-                else encoder.encode_chat(text, self.cache_salt)
+                else encoder.encode_chat(text, caller.scoped_salt(self.cache_salt))
             )
             is_read = card.tool_parser or card.reasoning_parser or card.answers_chats
             chat = Chat(self._for_worker(card, tool_choice, [])) if is_read else None

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic import Field, StrictInt
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.openai.bodies import Count, List
 from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
 from warmroute.frontend.order import Prompt, for_model
@@ -32,13 +33,13 @@ class CompletionBody(GenerationBody):
     def is_echo_alone(self) -> bool:
         return self.max_tokens == 0 and not self.max_completion_tokens
 
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         if self.is_echo_alone and not self.echo:
             raise RequestError("max_tokens is 0: ask for at least 1, or add echo", param="max_tokens")
         # An engine scores a prompt only on its way to a first token.
         param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
         asked = check_max_tokens(getattr(self, param) or 1, encoder.card, param=param)
-        request = self._request(encoder, _DEFAULT_MAX_TOKENS if getattr(self, param) is None else asked)
+        request = self._request(encoder, caller, _DEFAULT_MAX_TOKENS if getattr(self, param) is None else asked)
         if self.logprobs is not None:
             scoring = Scoring(self.logprobs, "logprobs")
             of_echo = Scoring(self.logprobs, "echo") if self.echo else None

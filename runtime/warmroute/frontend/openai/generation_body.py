@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, Field, field_validator
 
 from warmroute.frontend import limits
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.openai.bodies import Body, Count, Lenient, List
 from warmroute.frontend.openai.structured import Constrained
 from warmroute.frontend.order import Prompt
@@ -82,7 +83,7 @@ class GenerationBody(Body, Constrained):
             raise ValueError(f"it can have {limits.MAX_LISTED_TOKENS} tokens")
         return biases
 
-    def _request(self, encoder: PromptEncoder, max_tokens: int) -> TokenRequest:
+    def _request(self, encoder: PromptEncoder, caller: Caller, max_tokens: int) -> TokenRequest:
         """All but the prompt."""
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             encoder.check_ids(getattr(self, name) or (), param=name)
@@ -100,7 +101,7 @@ class GenerationBody(Body, Constrained):
                 include_stop_str=self.include_stop_str_in_output,
             ),
             sampling=Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__}),
-            cache_salt=self.cache_salt,
+            cache_salt=caller.engine_salt(self.cache_salt, encoder.card),
             skip_special_tokens=encoder.card.skips_special_tokens if skips is None else skips,
             spaces_between_special_tokens=self.spaces_between_special_tokens,
             constraint=self.constraint(),
@@ -128,7 +129,7 @@ class GenerationBody(Body, Constrained):
     def choices(self) -> int: ...
 
     @abstractmethod
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]: ...
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]: ...
 
 
 def check_max_tokens(max_tokens: int, card: ModelCard, *, param: str) -> int:

@@ -15,6 +15,7 @@ WORKER_HEADER = "x-warmroute-worker"
 STATUSES = {
     Fault.BAD_REQUEST: 400,
     Fault.UNAUTHENTICATED: 401,
+    Fault.FORBIDDEN: 403,
     Fault.UNKNOWN_MODEL: 404,
     Fault.TOO_SLOW: 408,
     Fault.TOO_LARGE: 413,

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import Send
 
 from warmroute.frontend.api_keys import ApiKeys
-from warmroute.frontend.demand import demand_report
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
@@ -38,10 +38,7 @@ from warmroute.frontend.openai.responses import (
 )
 from warmroute.frontend.openai.schema import Operation, openapi_document
 from warmroute.frontend.openai.tokenization import DetokenizeBody, TokenizeBody
-from warmroute.frontend.status import status_report
-from warmroute.protocol.demand import DEMAND_PATH
 from warmroute.protocol.errors import Fault, RequestError
-from warmroute.protocol.status import STATUS_PATH
 
 _Body = TypeVar("_Body", bound=Body)
 _OPERATIONS = {
@@ -54,18 +51,18 @@ _OPERATIONS = {
 
 
 def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: Sequence[str] = ()) -> None:
-    async def read(request: Request, body_type: type[_Body]) -> tuple[_Body, int]:
-        api_keys.check(header(request, "authorization"))
+    async def read(request: Request, body_type: type[_Body]) -> tuple[_Body, int, Caller]:
+        caller = api_keys.check(header(request, "authorization"), request.client.host if request.client else "")
         raw = await _read_body(request, fleet.limits)
-        return await sized_call(len(raw), lambda: body_type.parse(raw), JSON_BYTES), len(raw)
+        return await sized_call(len(raw), lambda: body_type.parse(raw), JSON_BYTES), len(raw), caller
 
     async def generate(
         body_type: type[GenerationBody], format_type: type[Format[Any]], request: Request, send: Send
     ) -> Response | None:
-        body, body_bytes = await read(request, body_type)
+        body, body_bytes, caller = await read(request, body_type)
         identity = request_id(request, body.request_id)
         model = fleet.find_model(body.model)
-        exchange = Exchange(model, body, body_bytes, identity)
+        exchange = Exchange(model, body, body_bytes, identity, caller)
         answer_format = format_type(body, exchange, model.name, identity)
         if not body.stream:
             return await whole_answer(request, exchange, answer_format)
@@ -73,8 +70,9 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
         return None
 
     async def convert(body_type: type[TokenizeBody | DetokenizeBody], request: Request, send: Send) -> Response:
-        body, body_bytes = await read(request, body_type)
-        return json_response(request, await body.answer(fleet.find_model(body.model), body_bytes, request_id(request)))
+        body, body_bytes, caller = await read(request, body_type)
+        model = fleet.find_model(body.model)
+        return json_response(request, await body.answer(model, body_bytes, request_id(request), caller))
 
     answers: dict[str, Callable[[Request, Send], Awaitable[Response | None]]] = {
         "/v1/chat/completions": partial(generate, ChatBody, ChatFormat),
@@ -89,19 +87,10 @@ def add_routes(app: FastAPI, fleet: Fleet, api_keys: ApiKeys, allowed_origins: S
     async def models(request: Request) -> Response:
         api_keys.check(header(request, "authorization"))
         listed = [
-            replies.Model(model.name, "model", model.created, "warmroute", model.context_tokens())
-            for model in fleet.models.values()
+            replies.Model(name, "model", model.created, "warmroute", model.context_tokens())
+            for name, model in fleet.names.items()
         ]
         return json_response(request, replies.ModelList("list", listed))
-
-    @app.get(DEMAND_PATH)
-    async def demand(request: Request) -> Response:
-        return json_response(request, demand_report(fleet))
-
-    # Open like /metrics: the API server's proxy, through which a resource is read, passes on no Authorization header.
-    @app.get(STATUS_PATH)
-    async def status(request: Request) -> Response:
-        return json_response(request, status_report(fleet))
 
     document = cache(partial(openapi_document, _OPERATIONS, needs_key=api_keys.are_needed))
 

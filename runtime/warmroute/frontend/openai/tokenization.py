@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, StrictInt
 from pydantic_core import to_json
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.limits import MAX_MESSAGES
 from warmroute.frontend.offload import sized_call
@@ -28,7 +29,7 @@ class TokenizeBody(Body, Conversation):
     """True for a prompt, and false for messages."""
     return_token_strs: bool = False
 
-    async def answer(self, model: ServedModel, body_bytes: int, request_id: str) -> Tokenized:
+    async def answer(self, model: ServedModel, body_bytes: int, request_id: str, caller: Caller) -> Tokenized:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either a prompt or messages", param="prompt")
         encoder = await model.encoder(body_bytes)
@@ -36,7 +37,7 @@ class TokenizeBody(Body, Conversation):
         if self.messages and self.is_for_worker(encoder.card):
             if encoder.card.answers_chats:
                 raise RequestError("only this model's own server can tokenize such a chat: ask it", param="messages")
-            with closing(Exchange(model, _Rendering(self), body_bytes, request_id)) as exchange:
+            with closing(Exchange(model, _Rendering(self), body_bytes, request_id, caller)) as exchange:
                 await exchange.start()
             encoder, token_ids = exchange.encoder, list(exchange.streams[0].prompt_ids)
         else:
@@ -63,7 +64,7 @@ class _Rendering:
     def __init__(self, body: TokenizeBody) -> None:
         self._body = body
 
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         body = self._body
         fields = body.template_options() | {
             "messages": body.history(),
@@ -77,7 +78,7 @@ class _Rendering:
 class DetokenizeBody(Body):
     tokens: List[StrictInt]
 
-    async def answer(self, model: ServedModel, body_bytes: int, request_id: str) -> Detokenized:
+    async def answer(self, model: ServedModel, body_bytes: int, request_id: str, caller: Caller) -> Detokenized:
         encoder = await model.encoder(body_bytes)
 
         def decode() -> str:

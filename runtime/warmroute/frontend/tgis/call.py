@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from warmroute.frontend.caller import ANONYMOUS
 from warmroute.frontend.limits import STALLED_READER_S, Limits
 from warmroute.frontend.request_ids import choose_request_id, header_safe
 from warmroute.frontend.tgis.messages import Message
@@ -19,6 +20,9 @@ class Call:
         metadata = dict(context.invocation_metadata())
         # In the form that an HTTP header has.
         self.authorization: str = metadata.get("authorization", "").encode(errors="replace").decode("latin-1")
+        # gRPC writes it as ipv4:HOST:PORT.
+        self.peer: str = context.peer().partition(":")[2].rpartition(":")[0]
+        self.caller = ANONYMOUS
         self.id = choose_request_id(metadata.get(_REQUEST_ID_KEY))
         # A call that fails has trailers alone, since headers would keep a client from retrying it.
         context.set_trailing_metadata([(_REQUEST_ID_KEY, self.id)])

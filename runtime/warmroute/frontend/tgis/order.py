@@ -5,6 +5,7 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
+from warmroute.frontend.caller import Caller
 from warmroute.frontend.order import Prompt, for_model
 from warmroute.frontend.prompts import PromptEncoder, Truncation
 from warmroute.frontend.tgis.messages import Message
@@ -30,7 +31,7 @@ class GenerationOrder:
         sampling = self._request.sampling
         return bool(sampling.temperature) and sampling.seed is None and encoder not in self._seedless
 
-    def prompts(self, encoder: PromptEncoder) -> list[Prompt]:
+    def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         card, kept = encoder.card, self.params.truncate_input_tokens
         # To keep more could not make a prompt fit, and would lift the bound on what is tokenized.
         truncation = Truncation(kept) if 0 < kept < card.context_tokens else None
@@ -38,7 +39,12 @@ class GenerationOrder:
         for index, text in enumerate(self.texts):
             param = "request.text" if self.stream else f"requests[{index}].text"
             token_ids = encoder.encode(text, add_special_tokens=True, param=param, truncation=truncation)
-            request = replace(self._request, token_ids=token_ids, skip_special_tokens=card.skips_special_tokens)
+            request = replace(
+                self._request,
+                token_ids=token_ids,
+                skip_special_tokens=card.skips_special_tokens,
+                cache_salt=caller.engine_salt(None, card),
+            )
             if self.picks_seeds(encoder):
                 request = replace(request, sampling=replace(request.sampling, seed=random.choice(_PICKED_SEEDS)))
             prompts.append(Prompt([for_model(request, card, param=param)]))

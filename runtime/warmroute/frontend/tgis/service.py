@@ -58,7 +58,7 @@ class GenerationService:
             task.add_done_callback(self.open_calls.discard)
             call = Call(context, self._fleet.limits)
             try:
-                self._api_keys.check(call.authorization)
+                call.caller = self._api_keys.check(call.authorization, call.peer)
                 raw = await call.read()
                 request = await sized_call(len(raw), lambda: parse_request(name, raw, self._fleet.limits.choices))
                 await method(call, self._find_model(request.model_id), request, len(raw))
@@ -84,7 +84,7 @@ class GenerationService:
         order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=False))
         worker_id, batch = None, BatchedGenerationResponse()
         if order.choices:
-            with closing(Generation(model, order, size, call.id, self._seedless)) as generation:
+            with closing(Generation(model, order, size, call.id, call.caller, self._seedless)) as generation:
                 worker_id = await generation.start()
             batch = await generation.whole()
         await call.open(model.name, worker_id)
@@ -92,7 +92,7 @@ class GenerationService:
 
     async def _generate_stream(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
         order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=True))
-        with closing(Generation(model, order, size, call.id, self._seedless)) as generation:
+        with closing(Generation(model, order, size, call.id, call.caller, self._seedless)) as generation:
             await call.open(model.name, await generation.start())
             async with aclosing(generation.stream()) as responses:
                 async for response in responses:

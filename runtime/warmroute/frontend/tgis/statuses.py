@@ -7,6 +7,7 @@ from warmroute.protocol.errors import Fault, RequestError
 STATUSES = {
     Fault.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
     Fault.UNAUTHENTICATED: StatusCode.UNAUTHENTICATED,
+    Fault.FORBIDDEN: StatusCode.PERMISSION_DENIED,
     Fault.UNKNOWN_MODEL: StatusCode.NOT_FOUND,
     Fault.TOO_SLOW: StatusCode.DEADLINE_EXCEEDED,
     Fault.TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
