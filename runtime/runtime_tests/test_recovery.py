@@ -343,10 +343,11 @@ async def test_a_frontend_that_cannot_finish_says_so_to_every_client(stack):
     async with stack.stream(model="m") as response:
         waiting = [asyncio.create_task(stack.complete(model=name)) for name in ("m", "cold")]
         await until(lambda: stack.metric("queue_depth") == stack.metric("queue_depth", model="cold") == 1)
-        stack.fleet.fail_all(RequestError("stopping", fault=Fault.UNAVAILABLE))
+        assert stack.fleet.fail_all(RequestError("stopping", fault=Fault.UNAVAILABLE)) == 3
         *_, last = await rest_of(events(response))
 
     assert (last["error"]["message"], [(await each).status_code for each in waiting]) == ("stopping", [503, 503])
+    await until(lambda: stack.fleet.open_requests == 0)
 
 
 async def test_no_log_line_has_the_prompt_even_when_an_engine_quotes_it(stack, caplog):

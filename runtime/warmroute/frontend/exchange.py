@@ -29,7 +29,19 @@ class Exchange:
     # Of the revision that answers.
     encoder: PromptEncoder
 
-    def __init__(self, model: ServedModel, order: Order, body_bytes: int, request_id: str, caller: Caller) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        order: Order,
+        body_bytes: int,
+        request_id: str,
+        caller: Caller,
+        *,
+        is_local: bool = False,
+    ) -> None:
+        """Only a local client, which is whoever runs this process, may read the text of an engine's failure."""
+        self._is_local = is_local
+        self._is_open = False
         self.prompts: list[Prompt] = []
         # Each prompt's choices in turn.
         self.streams: list[Stream] = []
@@ -45,6 +57,8 @@ class Exchange:
     async def start(self) -> str:
         """Returns the id of the worker first chosen: at the first output, or for a whole answer at its end."""
         self._model.admit(self._order.choices, self._body_bytes, self._order.priority)
+        self._is_open = True
+        self._model.open_requests += 1
         while True:
             await self._submit()
             while not (error := self._error()) and not self._can_answer():
@@ -55,7 +69,7 @@ class Exchange:
             if not isinstance(error, SupersededError):
                 raise error
             # Nothing has been sent, so the request can be rendered again for the new revision.
-            self.close()
+            self._cancel_streams()
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """Whatever is new, until every choice has finished. The text that precedes a failure comes before it."""
@@ -87,6 +101,12 @@ class Exchange:
 
     def close(self) -> None:
         """Cancels whatever is still queued or running."""
+        self._cancel_streams()
+        if self._is_open:
+            self._is_open = False
+            self._model.open_requests -= 1
+
+    def _cancel_streams(self) -> None:
         if self._dispatcher:
             has_client_left = self._error() is None
             for stream in self.streams:

@@ -35,8 +35,14 @@ _UNREPORTED_ATTEMPTS_AFTER_LOSS = 12
 
 
 class Fleet:
-    def __init__(self, key: bytes, policy: Policy, limits: Limits, tallies: Tallies) -> None:
+    """The models that a frontend serves, and its connections to their workers."""
+
+    def __init__(
+        self, key: bytes, policy: Policy, limits: Limits, tallies: Tallies, *, has_one_model: bool = False
+    ) -> None:
+        """With `has_one_model`, no second model can ever join: the engine is local, or the pool is one resource's."""
         self.limits = limits
+        self.has_one_model = has_one_model
         self.models: dict[str, ServedModel] = {}
         # Every name that a client may use: each model's own, and its aliases.
         self.names: dict[str, ServedModel] = {}
@@ -73,9 +79,17 @@ class Fleet:
     def host_of(self, worker: WorkerState) -> str:
         return self._contacts[worker.id].host
 
-    def fail_all(self, error: RequestError) -> None:
+    @property
+    def open_requests(self) -> int:
+        """Counts the requests that are queued or being answered, however many choices each has."""
+        return sum(model.open_requests for model in self.models.values())
+
+    def fail_all(self, error: RequestError) -> int:
+        """Returns how many requests it has cut off."""
+        cut_off = self.open_requests
         for model in self.models.values():
             model.fail_all(error)
+        return cut_off
 
     async def run(self, listings: AsyncIterator[Sequence[ModelRecord]]) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -29,6 +29,7 @@ class ServedModel:
         self.created = int(time.time())
         self.revisions: dict[str, Revision] = {}
         self.tally = tally
+        self.open_requests = 0
         self._limits = limits
         # Of requests that are waiting for a first worker, or are being tokenized.
         self._untokenized_choices = 0
