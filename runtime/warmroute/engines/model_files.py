@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
+from warmroute.engines.fingerprint import fingerprint
 from warmroute.protocol.errors import SetupError, first_line
 
-_DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+_DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
 _WEIGHT_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
 
 
 def fetch_model(model: str, revision: str | None, *, weights: bool) -> Path:
     """The folder that holds the model. For a hub model its name is the commit."""
     if Path(model).is_dir():
+        check_links(Path(model))
         return Path(model)
     if model.startswith(("/", ".", "~")):
         raise SetupError(f"the model folder {model} does not exist: give a folder, or a hub id such as Qwen/Qwen3-8B")
@@ -48,6 +50,21 @@ def fetch_model(model: str, revision: str | None, *, weights: bool) -> Path:
     return Path(folder)
 
 
+def check_links(folder: Path) -> None:
+    """A snapshot in the hub's cache is a folder of links, which break when it is copied or mounted alone."""
+    try:
+        broken = sorted(path for path in folder.iterdir() if path.is_symlink() and not path.exists())
+    except OSError as error:
+        raise SetupError(f"cannot read the model folder ({first_line(error)}): check its permissions") from None
+    # No engine reads a README or a licence.
+    if needed := [path for path in broken if path.suffix not in ("", ".md")]:
+        others = f", and so are {len(needed) - 1} more of its files" if needed[1:] else ""
+        raise SetupError(
+            f"{needed[0]} is a broken link to {needed[0].readlink()}{others}: copy the model with `cp -rL`, "
+            "or download it with `hf download --local-dir`"
+        )
+
+
 def model_source(model: str, folder: Path) -> str:
-    """Names the weights: a folder by its path, a hub model by its id and commit."""
-    return model if Path(model).is_dir() else f"{model}@{folder.name}"
+    """Names the weights: a hub model by its id and commit, and local files by their contents, wherever they lie."""
+    return f"files@{fingerprint(Path(model))}" if Path(model).exists() else f"{model}@{folder.name}"

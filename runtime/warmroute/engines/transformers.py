@@ -11,6 +11,7 @@ import transformers
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
+from warmroute.engines.fingerprint import unchanged_while_loading
 from warmroute.engines.flags import EngineFlags, count
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
@@ -45,14 +46,17 @@ class TransformersEngine(Engine):
         self.accelerator = "cuda" if torch.cuda.is_available() else "cpu"
         dtype = "float32" if flags.dtype == "auto" and self.accelerator == "cpu" else flags.dtype
         transformers.logging.disable_progress_bar()
-        try:
-            trust = {"trust_remote_code": flags.trust_remote_code}
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
-            network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust)
-        except Exception as error:
-            raise SetupError(
-                f"transformers cannot load {model} ({first_line(error)}): use a causal language model in safetensors"
-            ) from error
+        with unchanged_while_loading(model):
+            source = model_source(model, folder)
+            try:
+                trust = {"trust_remote_code": flags.trust_remote_code}
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+                network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **trust)
+            except Exception as error:
+                raise SetupError(
+                    f"transformers cannot load {model} ({first_line(error)}): "
+                    "use a causal language model in safetensors"
+                ) from error
         self._vocabulary_size: int = network.config.get_text_config().vocab_size
         self._defaults = network.generation_config
         if self._defaults.repetition_penalty not in (None, 1):
@@ -70,7 +74,7 @@ class TransformersEngine(Engine):
         self.info = EngineInfo(flags.block_size, blocks, flags.max_num_seqs, has_kv_events=False)
         self.card = card_from_tokenizer(
             tokenizer,
-            source=model_source(model, folder),
+            source=source,
             generation=self._defaults.to_diff_dict(),
             context_tokens=context,
         )
