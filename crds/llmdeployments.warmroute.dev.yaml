@@ -95,7 +95,7 @@ spec:
                 type: object
                 description: Holds the engine's file, and any that it imports. A relative FILE is then a key of it.
               engineArgs:
-                description: Flags for the engine, as for vllm serve.
+                description: Flags for the engine, as for vllm serve. An item can also be a whole pasted command line.
                 items:
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
@@ -149,7 +149,7 @@ spec:
                     description: A Secret in the resource's namespace.
                     maxLength: 1024
                     type: string
-                    x-kubernetes-validations: &id001
+                    x-kubernetes-validations:
                     - message: give the object's name, in lower-case letters, digits, '-' and '.'
                       rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
                   key:
@@ -158,7 +158,7 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                required: &id002
+                required:
                 - name
                 type: object
                 description: The Hugging Face token, for a gated or private model.
@@ -168,14 +168,25 @@ spec:
                     description: A Secret in the resource's namespace.
                     maxLength: 1024
                     type: string
-                    x-kubernetes-validations: *id001
+                    x-kubernetes-validations:
+                    - message: give the object's name, in lower-case letters, digits, '-' and '.'
+                      rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
                   key:
                     default: token
                     description: The key in it.
                     maxLength: 1024
                     minLength: 1
                     type: string
-                required: *id002
+                  cacheScope:
+                    default: Key
+                    description: With Key, each key has its own prefix cache. With Shared, one key can confirm a guess at
+                      another's prompt.
+                    enum:
+                    - Key
+                    - Shared
+                    type: string
+                required:
+                - name
                 type: object
                 description: The keys that clients must send, one a line. Without this, the API is open.
               cacheVolume:
@@ -184,10 +195,10 @@ spec:
                     description: A PersistentVolumeClaim in the resource's namespace.
                     maxLength: 1024
                     type: string
-                    x-kubernetes-validations: &id003
+                    x-kubernetes-validations: &id001
                     - message: give the object's name, in lower-case letters, digits, '-' and '.'
                       rule: self.matches('^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
-                required: &id004
+                required: &id002
                 - claimName
                 type: object
                 description: Where workers keep what they download and compile. Workers on several nodes need ReadWriteMany.
@@ -197,8 +208,8 @@ spec:
                     description: A PersistentVolumeClaim in the resource's namespace.
                     maxLength: 1024
                     type: string
-                    x-kubernetes-validations: *id003
-                required: *id004
+                    x-kubernetes-validations: *id001
+                required: *id002
                 type: object
                 description: Mounted read-only at /models in the workers, so that model can name a folder in it.
               worker:
@@ -227,7 +238,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: 'Where its value comes from, as in a container''s env: a Secret, a ConfigMap or a field.'
-                      required: &id005
+                      required: &id003
                       - name
                       type: object
                     type: array
@@ -237,11 +248,11 @@ spec:
                     description: Merged over the generated pod template. Lists of named things merge by name; other lists
                       are replaced.
                   gpus:
-                    default: 1
-                    description: GPUs for each worker. 0 runs on the CPU; more than 1 sets tensor parallelism.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                    description: GPUs for each worker. 0 is the CPU; more than 1 sets tensor parallelism. By default, as engineArgs
+                      need, or 1.
                   gpuResource:
                     default: nvidia.com/gpu
                     description: The resource that a GPU is requested as, such as amd.com/gpu or a MIG profile.
@@ -278,7 +289,7 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: 'Where its value comes from, as in a container''s env: a Secret, a ConfigMap or a field.'
-                      required: *id005
+                      required: *id003
                       type: object
                     type: array
                   podTemplate:

@@ -19,7 +19,11 @@ def test_it_reaches_the_frontend_and_the_service_and_restarts_no_worker():
 
     frontend = container(made["chat-frontend"])
     assert parse_arguments(frontend["args"]).grpc_port == 8033
-    assert frontend["ports"] == [{"name": "http", "containerPort": 8080}, {"name": "grpc", "containerPort": 8033}]
+    assert frontend["ports"] == [
+        {"name": "http", "containerPort": 8080},
+        {"name": "admin", "containerPort": 8082},
+        {"name": "grpc", "containerPort": 8033},
+    ]
     assert made["chat"]["spec"]["ports"][1:] == [
         {"name": "grpc", "port": 8033, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"}
     ]

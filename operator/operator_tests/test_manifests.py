@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from warmroute.cli.arguments import parse_arguments
 from warmroute.frontend.limits import Limits
 from warmroute.spec.files import Resource
 from warmroute.spec.validation import parse_spec
 from warmroute_operator.manifests.children import children, possible_children
-from warmroute_operator.manifests.pod import PodDefaults
+from warmroute_operator.manifests.pod import PodDefaults, admin_port_of
 
 DEFAULTS = PodDefaults("http://etcd:2379", "frontend-image", "worker-image")
 
@@ -44,7 +45,7 @@ def test_a_model_alone_gives_a_service_a_frontend_and_one_vllm_worker_on_a_gpu()
     assert made["chat"]["spec"]["ports"][0]["port"] == 8080
     assert made["chat"]["spec"]["selector"] == made["chat-frontend"]["spec"]["selector"]["matchLabels"]
     assert container(made["chat-frontend"])["args"] == [
-        "run", "in=http", "out=dyn://uid-1.worker.generate", "--name=org/model", "--router=kv",
+        "run", "in=http", "out=dyn://uid-1.worker.generate", "--name=org/model", "--single-model", "--router=kv",
     ]  # fmt: skip
     engine = container(made["chat-worker"])
     assert engine["args"] == [
@@ -97,9 +98,64 @@ def test_an_engine_file_comes_from_a_config_map_or_from_the_image(engine, config
 
 
 def test_the_kubelet_expands_no_variable_in_the_users_text():
-    arguments = container(worker(servedModelName="$(WARMROUTE_POOL_KEY)", engineArgs=["$$x"]))["args"]
+    arguments = container(worker(servedModelName="$(WARMROUTE_POOL_KEY)", engineArgs=["--x=$$x"]))["args"]
 
-    assert arguments[-3:] == ["--name=$$(WARMROUTE_POOL_KEY)", "--", "$$$$x"]
+    assert arguments[-3:] == ["--name=$$(WARMROUTE_POOL_KEY)", "--", "--x=$$$$x"]
+
+
+def test_engine_arguments_can_refer_to_the_users_own_variables_and_to_no_secret_of_ours():
+    words = ["--a=$(CONTEXT)", "--b=$$(CONTEXT)", "--c=$(HOME)", "--d=$(HF_TOKEN)", "--e=$(WARMROUTE_POOL_KEY)"]
+    from_map = {"podTemplate": {"spec": {"containers": [{"name": "worker", "envFrom": [{"configMapRef": {}}]}]}}}
+
+    named = container(worker(engineArgs=words, worker={"env": [{"name": "CONTEXT", "value": 8192}]}))["args"]
+    unnamed = container(worker(engineArgs=words, worker=from_map))["args"]
+
+    secrets = ["--d=$$(HF_TOKEN)", "--e=$$(WARMROUTE_POOL_KEY)"]
+    assert named[-5:] == ["--a=$(CONTEXT)", "--b=$$(CONTEXT)", "--c=$$(HOME)", *secrets]
+    assert unnamed[-5:] == [*words[:3], *secrets]
+
+
+@pytest.mark.parametrize(
+    ("spec", "gpus", "flags"),
+    [
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": "4"}}}}, "4", ["--tensor-parallel-size=4"]),
+        ({"worker": {"gpus": 1, "resources": {"limits": {"nvidia.com/gpu": 4}}}}, 4, ["--tensor-parallel-size=4"]),
+        ({"worker": {"resources": {"requests": {"nvidia.com/gpu": 2}}}}, 2, ["--tensor-parallel-size=2"]),
+        ({"engineArgs": ["--tensor_parallel_size=4"]}, 4, ["--tensor_parallel_size=4"]),
+        ({"engineArgs": ["-tp", 2, "-pp", 4]}, 8, ["-tp", "2", "-pp", "4"]),
+        ({"engineArgs": ["-pp=2"], "worker": {"gpus": 4}}, 4, ["--tensor-parallel-size=2", "-pp=2"]),
+        ({"engineArgs": ["-tp=$(N)"], "worker": {"env": [{"name": "N", "value": 2}]}}, 2, ["-tp=$(N)"]),
+    ],
+)
+def test_the_gpus_and_the_parallelism_follow_from_whichever_is_given(spec, gpus, flags):
+    engine = container(worker(**spec))
+
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+    assert engine["args"][engine["args"].index("--") + 1 :] == flags
+
+
+def test_a_frontend_knows_the_served_names_before_any_worker_is_up():
+    arguments = container(render(engineArgs=["--served-model-name", "a", "b", "--seed=1"])["chat-frontend"])["args"]
+
+    assert parse_arguments(arguments).aliases == ["a", "b"]
+
+
+@pytest.mark.parametrize(("grpc_port", "admin_port"), [(None, 8082), (8082, 8083)])
+def test_pods_have_an_admin_port_for_their_probes_which_the_service_does_not_publish(grpc_port, admin_port):
+    made = render(frontend={"grpcPort": grpc_port})
+
+    for deployment in (made["chat-frontend"], made["chat-worker"]):
+        assert admin_port_of(deployment["spec"]["template"]) == admin_port
+        assert variable(deployment, "WARMROUTE_ADMIN_PORT")["value"] == str(admin_port)
+        assert container(deployment)["readinessProbe"]["httpGet"]["port"] == "admin"
+    assert {port["targetPort"] for port in made["chat"]["spec"]["ports"]} <= {"http", "grpc"}
+
+
+@pytest.mark.parametrize(("scope", "flag"), [(None, "key"), ("Key", "key"), ("Shared", "shared")])
+def test_keys_share_a_cache_only_if_the_resource_says_so(scope, flag):
+    frontend = render(apiKeySecret={"name": "keys", "cacheScope": scope})["chat-frontend"]
+
+    assert parse_arguments(container(frontend)["args"]).cache_scope == flag
 
 
 def test_scaling_and_worker_settings_restart_no_pod_needlessly():
@@ -155,8 +211,10 @@ def test_secrets_reach_only_the_pods_that_need_them_and_only_by_reference():
     made = render(hubTokenSecret={"name": "hub"}, apiKeySecret={"name": "api", "key": "keys"}, revision="v2")
 
     assert variable(made["chat-worker"], "HF_TOKEN")["valueFrom"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
-    keys = variable(made["chat-frontend"], "WARMROUTE_API_KEYS")
-    assert keys["valueFrom"] == {"secretKeyRef": {"name": "api", "key": "keys"}}
+    (mount,), (volume,) = container(made["chat-frontend"])["volumeMounts"], pod(made["chat-frontend"])["volumes"]
+    assert variable(made["chat-frontend"], "WARMROUTE_API_KEYS_FILE")["value"] == f"{mount['mountPath']}/keys"
+    assert volume["secret"] == {"secretName": "api", "items": [{"key": "keys", "path": "keys"}], "optional": True}
+    assert "subPath" not in mount, "such a mount does not follow the Secret"
     assert "HF_TOKEN" not in str(made["chat-frontend"])
     assert "API_KEYS" not in str(made["chat-worker"])
     assert container(made["chat-worker"])["args"][-2:] == ["--", "--revision=v2"]
@@ -200,7 +258,7 @@ def test_only_its_own_frontends_reach_a_workers_port():
 
     assert private["from"] == [{"podSelector": made["chat-frontend"]["spec"]["selector"]}]
     assert private["ports"] == [{"port": int(variable(made["chat-worker"], "WARMROUTE_WORKER_PORT")["value"])}]
-    assert public == {"ports": [{"port": 8080}]}
+    assert public == {"ports": [{"port": 8080}, {"port": "admin"}]}
     assert "chat-worker policy" not in render(replace(DEFAULTS, network_policies=False))
 
 

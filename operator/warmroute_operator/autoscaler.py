@@ -10,8 +10,9 @@ import msgspec
 
 from warmroute.protocol.demand import DEMAND_PATH, FrontendDemand
 from warmroute.protocol.endpoints import Endpoint
-from warmroute.spec.models import HTTP_PORT, Autoscaling
+from warmroute.spec.models import Autoscaling
 from warmroute_operator.manifests.metadata import COMPONENT_LABEL, Manifest
+from warmroute_operator.manifests.pod import admin_port_of
 from warmroute_operator.problems import Problem
 from warmroute_operator.scaling import Decision, Scaler
 
@@ -39,12 +40,13 @@ class Autoscaler:
         # A frontend that is shutting down has closed its port. Its streams still show in the workers' load. One that
         # is merely unready may be overloaded, and then has the longest queue.
         self._frontends = {
-            pod["metadata"]["name"]: Endpoint(pod["status"]["podIP"], HTTP_PORT)
+            pod["metadata"]["name"]: Endpoint(pod["status"]["podIP"], port)
             for pod in pods
             if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "frontend"
             and "deletionTimestamp" not in pod["metadata"]
             and pod.get("status", {}).get("phase") == "Running"
             and "podIP" in pod["status"]
+            and (port := admin_port_of(pod))
         }
 
     async def run(self, http: aiohttp.ClientSession) -> None:
@@ -66,7 +68,7 @@ class Autoscaler:
             self._heard_at = now
         if now - self._heard_at < _BLIND_AFTER_S:
             return None
-        message = f"the operator cannot read the queue of {min(silent)}: let it reach that pod's port {HTTP_PORT}"
+        message = f"the operator cannot read the queue of {min(silent)}: let it reach that pod's admin port"
         return Problem("NoQueueDepth", message)
 
 

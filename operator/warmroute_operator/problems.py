@@ -97,6 +97,8 @@ def _container_problem(pod_name: str, container: Manifest) -> Problem | None:
     # vLLM's engine is another process, so the worker's own last line only says that it died.
     if shortage := next((found[0] for line in lines if (found := _GPU_MEMORY.search(line))), None):
         return Problem("OutOfMemory", f"{pod_name} needs more or larger GPUs, or a lower --max-model-len: {shortage}")
+    if cause.startswith("cannot read the API keys"):
+        return Problem("CannotStart", f"{pod_name} cannot start, as a Secret or its entry is missing: {cause}")
     if cause.startswith("the model "):
         return Problem("ModelUnavailable", f"{pod_name} cannot start: {cause}")
     return Problem("Crashed", f"{pod_name} exited with status {ended['exitCode']}: {cause}")

@@ -18,9 +18,10 @@ from warmroute_operator.applier import Applier
 from warmroute_operator.autoscaler import Autoscaler
 from warmroute_operator.cluster import ApiError, Cluster
 from warmroute_operator.manifests.children import children
-from warmroute_operator.manifests.event import scaling_event
+from warmroute_operator.manifests.event import open_service_event, scaling_event
 from warmroute_operator.manifests.metadata import COMPONENT_LABEL, OWNER_LABEL, Component, Manifest
 from warmroute_operator.manifests.pod import PodDefaults, deployment_name
+from warmroute_operator.manifests.service import open_service_warning
 from warmroute_operator.problems import Problem, find_problem, is_being_created, is_leaving
 from warmroute_operator.scaling import Decision, deletion_cost, starting_replicas
 from warmroute_operator.status import Rollout, plan_status
@@ -144,6 +145,9 @@ class Reconciler:
         for decision in decisions:
             _log.info("%s/%s: %s", resource.namespace, resource.name, decision.message)
             await self._cluster.create(scaling_event(resource, decision.message, _now()))
+        is_new_spec = body.get("status", {}).get("observedGeneration") != body["metadata"]["generation"]
+        if is_new_spec and (warning := open_service_warning(resource)):
+            await self._cluster.create(open_service_event(resource, warning, _now()))
         return obstacle
 
     async def _price_pods(self, autoscaler: Autoscaler, pods: Sequence[Manifest]) -> None:

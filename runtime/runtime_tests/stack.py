@@ -8,7 +8,7 @@ from collections import Counter
 import httpx
 from prometheus_client import CollectorRegistry
 
-from warmroute.cli.admin import add_reports, base_app
+from warmroute.cli.admin import AdminRoutes
 from warmroute.cli.http import HttpServer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings
 from warmroute.engines.sim.engine import SimEngine
@@ -100,8 +100,7 @@ class Stack:
         self._tasks = {}
 
     async def __aenter__(self):
-        self.app = app = base_app(lambda: True, self.metrics)
-        add_reports(app, self.fleet)
+        self.app = app = AdminRoutes(lambda: True, self.metrics, self.fleet).new_app(self._api_keys)
         add_routes(app, self.fleet, self._api_keys, self._allowed_origins)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

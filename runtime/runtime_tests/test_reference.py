@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from runtime_tests.manual import ROOT, literals, rows_by_name, section, table
 from runtime_tests.stack import sim
-from warmroute.cli.admin import base_app
+from warmroute.cli.admin import AdminRoutes
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.frontend.openai.responses import STATUSES
@@ -77,7 +77,7 @@ def test_the_chart_has_these_values_and_defaults():
 async def test_a_process_exports_these_series_with_these_types_and_labels(stack, role):
     worker, registry = await stack.add_worker(sim()), stack.metrics
     if role == "worker":
-        base_app(lambda: True, registry := CollectorRegistry())
+        AdminRoutes(lambda: True, registry := CollectorRegistry())
         registry.register(WorkerMetrics(worker, "m"))
     # A real process serves the default registry, which any module could add to.
     families = [family for family in (*registry.collect(), *REGISTRY.collect()) if family.name.startswith("warmroute")]
@@ -112,7 +112,7 @@ def test_incidents_are_of_these_kinds():
 async def test_a_process_has_these_routes(stack):
     rows = rows_by_name("reference.md", "HTTP", "Route")
 
-    for role, app in (("Frontend", stack.app), ("worker", base_app(lambda: True, CollectorRegistry()))):
+    for role, app in (("Frontend", stack.app), ("worker", AdminRoutes(lambda: True, CollectorRegistry()).new_app())):
         public = {route.path for route in app.routes if not route.path.startswith("/internal/")}
         assert {path for path, row in rows.items() if role in row["On"]} == public
 

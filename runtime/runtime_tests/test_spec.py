@@ -9,7 +9,7 @@ import yaml
 from warmroute.cli.arguments import parse_arguments
 from warmroute.cli.local_plan import cluster_only_fields, with_fixed_replicas, worker_devices
 from warmroute.protocol.errors import SetupError
-from warmroute.spec.commands import worker_arguments
+from warmroute.spec.commands import engine_arguments, worker_arguments
 from warmroute.spec.crd import custom_resource_definition
 from warmroute.spec.files import read_resource
 from warmroute.spec.validation import SpecError, parse_spec
@@ -101,7 +101,7 @@ def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(read, content, wor
 def test_a_workers_command_keeps_values_that_look_like_flags():
     spec = parse_spec({"model": "--help", "servedModelName": "out=sim", "engineArgs": ["--", "in=x", "--host=y"]})
 
-    arguments = parse_arguments(worker_arguments(spec, "pool", engine="vllm", gpus=2))
+    arguments = parse_arguments([*worker_arguments(spec, "pool", engine="vllm"), *engine_arguments(spec, gpus=2)])
 
     assert (arguments.model, arguments.name) == ("--help", "out=sim")
     assert (arguments.input, arguments.output) == ("dyn://pool", "vllm")

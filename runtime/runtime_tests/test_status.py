@@ -19,7 +19,7 @@ from warmroute.cli.status.snapshot import Condition, Frontend, Resource, Scaling
 from warmroute.cli.status.text import status_lines
 from warmroute.frontend.status import status_report
 from warmroute.protocol.errors import SetupError
-from warmroute.protocol.status import STATUS_PATH, FrontendReport, ModelReport, WorkerReport
+from warmroute.protocol.status import FrontendReport, ModelReport, WorkerReport
 
 PAGE = (Path(__file__).parents[2] / "docs/observing.md").read_text()
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -81,13 +81,14 @@ async def test_a_worker_that_is_not_heard_is_silent(stack):
     assert status_report(stack.fleet).models[0].workers[0].state == "silent"
 
 
-async def test_it_needs_no_api_key_and_holds_no_address():
+async def test_it_needs_a_key_where_the_api_does(show, monkeypatch):
     async with Stack(api_keys="secret") as stack:
         worker = await stack.add_worker(sim())
-        response = await stack.client.get(STATUS_PATH)
+        with pytest.raises(SetupError, match=r"HTTP 401.*WARMROUTE_API_KEY"):
+            await show(stack.url)
+        monkeypatch.setenv("WARMROUTE_API_KEY", "secret")
 
-    assert worker.id in response.text
-    assert "127.0.0.1" not in response.text
+        assert worker.id in await show(stack.url)
 
 
 def test_queues_add_up_and_a_workers_own_figures_do_not():
@@ -151,7 +152,7 @@ async def test_json_holds_no_control_character_either(stack, show):
         (b"HTTP/1.0 200 OK\r\n\r\n<html>", "not a warmroute frontend"),
         (b'HTTP/1.0 200 OK\r\n\r\n{"status": "ok"}', "not a warmroute frontend"),
         (b"HTTP/1.0 302 Found\r\nLocation: /login\r\n\r\n", "HTTP 302"),
-        (b"HTTP/1.0 403 Forbidden\r\n\r\n", "past any proxy"),
+        (b"HTTP/1.0 403 Forbidden\r\n\r\n", "WARMROUTE_API_KEY"),
         (b"SSH-2.0\r\n", "no answer in HTTP"),
     ],
 )

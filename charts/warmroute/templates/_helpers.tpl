@@ -28,6 +28,9 @@ labels:
 {{- end -}}
 
 {{- define "warmroute.etcdEndpoints" -}}
+{{- if and .Values.etcd.secretName (not .Values.etcd.endpoints) -}}
+{{- fail "etcd.secretName is for an etcd of your own, since the chart's has no TLS and no users: set etcd.endpoints too" -}}
+{{- end -}}
 {{- join "," .Values.etcd.endpoints | default (printf "http://%s-etcd.%s.svc:2379" (include "warmroute.name" .) .Release.Namespace) -}}
 {{- end -}}
 

@@ -11,5 +11,5 @@ spec:
     matchExpressions: [{key: warmroute.dev/deployment, operator: Exists}]
   podTargetLabels: [warmroute.dev/deployment, app.kubernetes.io/component]
   podMetricsEndpoints:
-    - port: http
+    - port: admin
 {{- end }}

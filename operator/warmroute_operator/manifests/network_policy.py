@@ -3,7 +3,7 @@
 from warmroute.spec.files import Resource
 from warmroute.spec.models import HTTP_PORT
 from warmroute_operator.manifests.metadata import Manifest, metadata, selector
-from warmroute_operator.manifests.pod import deployment_name
+from warmroute_operator.manifests.pod import ADMIN_PORT_NAME, deployment_name
 from warmroute_operator.manifests.worker import WORKER_PORT
 
 
@@ -16,6 +16,9 @@ def worker_network_policy(resource: Resource) -> Manifest:
         "spec": {
             "podSelector": {"matchLabels": selector(resource.name, "worker")},
             "policyTypes": ["Ingress"],
-            "ingress": [{"from": [frontends], "ports": [{"port": WORKER_PORT}]}, {"ports": [{"port": HTTP_PORT}]}],
+            "ingress": [
+                {"from": [frontends], "ports": [{"port": WORKER_PORT}]},
+                {"ports": [{"port": HTTP_PORT}, {"port": ADMIN_PORT_NAME}]},
+            ],
         },
     }

@@ -22,5 +22,12 @@ def service(resource: Resource) -> Manifest:
     }
 
 
+def open_service_warning(resource: Resource) -> str | None:
+    spec = resource.spec
+    if spec.frontend.service_type == "ClusterIP" or spec.needs_api_key:
+        return None
+    return f"the {spec.frontend.service_type} Service lets anyone who reaches it use the model: set apiKeySecret"
+
+
 def service_url(namespace: str, name: str) -> str:
     return f"http://{name}.{namespace}.svc:{HTTP_PORT}"

@@ -1,49 +1,71 @@
-"""The routes for probes and for Prometheus, which frontends and workers both have."""
+"""The routes for probes, Prometheus, the autoscaler and `warmroute status`."""
 
 import asyncio
 from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
+from warmroute import __version__
+from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.demand import demand_report
 from warmroute.frontend.fleet import Fleet
-from warmroute.frontend.openai.responses import json_response
+from warmroute.frontend.openai.responses import header, json_response
 from warmroute.frontend.status import status_report
 from warmroute.protocol.demand import DEMAND_PATH
 from warmroute.protocol.incidents import INCIDENTS
 from warmroute.protocol.status import STATUS_PATH
 
 
-def base_app(is_ready: Callable[[], bool], metrics: CollectorRegistry) -> FastAPI:
-    # FastAPI would look for OpenTelemetry providers in every request.
-    app = FastAPI(title="warmroute", openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-    metrics.register(INCIDENTS)
-    tasks = Gauge("warmroute_tasks", "Tasks on the event loop, to show a leak", registry=metrics)
+class AdminRoutes:
+    """A process serves these on its HTTP port, and again on its admin port if it has one."""
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response()
+    def __init__(self, is_ready: Callable[[], bool], metrics: CollectorRegistry, fleet: Fleet | None = None) -> None:
+        """A worker has no `fleet`."""
+        self._is_ready = is_ready
+        self._metrics = metrics
+        self._fleet = fleet
+        metrics.register(INCIDENTS)
+        self._tasks = Gauge("warmroute_tasks", "Tasks on the event loop, to show a leak", registry=metrics)
+        Gauge("warmroute_build_info", "Always 1", ["version"], registry=metrics).labels(__version__).set(1)
 
-    @app.get("/ready")
-    async def ready() -> Response:
-        return Response(status_code=200 if is_ready() else 503)
+    def new_app(self, keys: ApiKeys | None = None) -> FastAPI:
+        """With `keys`, only the probes are open: the rest tell of models, addresses and traffic."""
+        # FastAPI would look for OpenTelemetry providers in every request.
+        app = FastAPI(
+            title="warmroute",
+            openapi_url=None,
+            redirect_slashes=False,
+            telemetry={"tracing": False, "metrics": False, "logs": False},
+        )
 
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        tasks.set(len(asyncio.all_tasks()))
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+        async def check_key(request: Request) -> None:
+            if keys:
+                keys.check(header(request, "authorization"))
 
-    return app
+        guarded = [Depends(check_key)]
 
+        @app.get("/health")
+        async def health() -> Response:
+            return Response()
 
-def add_reports(app: FastAPI, fleet: Fleet) -> None:
-    """The routes that the autoscaler and `warmroute status` read."""
+        @app.get("/ready")
+        async def ready() -> Response:
+            return Response(status_code=200 if self._is_ready() else 503)
 
-    @app.get(DEMAND_PATH)
-    async def demand(request: Request) -> Response:
-        return json_response(request, demand_report(fleet))
+        @app.get("/metrics", dependencies=guarded)
+        async def scrape() -> Response:
+            self._tasks.set(len(asyncio.all_tasks()))
+            return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get(STATUS_PATH)
-    async def status(request: Request) -> Response:
-        return json_response(request, status_report(fleet))
+        if fleet := self._fleet:
+
+            @app.get(DEMAND_PATH, dependencies=guarded)
+            async def demand(request: Request) -> Response:
+                return json_response(request, demand_report(fleet))
+
+            @app.get(STATUS_PATH, dependencies=guarded)
+            async def status(request: Request) -> Response:
+                return json_response(request, status_report(fleet))
+
+        return app

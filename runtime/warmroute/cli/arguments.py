@@ -44,6 +44,24 @@ def _add_host(command: Parser) -> None:
     command.flag("--host", help="the address to listen on", default="127.0.0.1")
 
 
+def _add_access(command: Parser) -> None:
+    command.flag(
+        "--admin-port",
+        help="serve the probes, /metrics and /internal here too, with no key (default: off)",
+        type=values.port,
+        metavar="N",
+    )
+    command.flag(
+        "--api-keys-file", help="the keys that clients must send; changes apply at once", type=Path, metavar="FILE"
+    )
+    command.flag(
+        "--allowed-hosts",
+        help="further names that clients may call the server by, with commas between",
+        type=values.names,
+        metavar="HOSTS",
+    )
+
+
 def _add_grpc_port(command: Parser, default: str) -> None:
     command.flag("--grpc-port", help=f"serve TGIS's gRPC API too (default: {default})", type=values.port, metavar="N")
 
@@ -72,21 +90,29 @@ def _add_up(command: Parser) -> None:
         "--http-port", help="the port of the API; 0 picks a free one", default="8080", type=values.port, metavar="N"
     )
     _add_grpc_port(command, "frontend.grpcPort, or off")
+    _add_access(command)
 
 
 def _add_run(command: Parser) -> None:
     command.flag("--model", "--model-path", help="a Hugging Face model id, or a folder")
     command.flag("--name", "--model-name", help="the name that clients use (default: the model)")
+    command.flag("--aliases", help="further names for it, with commas between", type=values.names, metavar="NAMES")
+    command.switch("--single-model", help="the pool has no model but --name, so gRPC calls may have any model_id")
     _add_host(command)
     command.flag(
         "--http-port", help="the HTTP port (default: 8080; for a worker, a free one)", type=values.port, metavar="N"
     )
     _add_grpc_port(command, "off")
+    _add_access(command)
+    command.choice("--cache-scope", ("key", "shared"), help="whose cached prefixes a request may hit", default="key")
+    command.flag(
+        "--max-queued-requests", help="the most that may wait for a model (default: 1024)", type=count, metavar="N"
+    )
     command.flag(
         "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
     )
     command.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")
-    _add_etcd(command, "http://127.0.0.1:2379")
+    _add_etcd(command, "127.0.0.1:2379")
     command.flag(
         "--etcd-credentials",
         help="a folder with any of ca.crt, tls.crt, tls.key, username, password",
@@ -117,7 +143,7 @@ def _add_run(command: Parser) -> None:
     command.flag("--drain-timeout", help="how long to go on after SIGTERM (default: 100; a frontend, 1200)", **seconds)
     command.flag(
         "--stuck-timeout",
-        help="exit when the engine has had work and done none for so long (default: 60)",
+        help="exit when the engine has had work and done none for so long (default: 330)",
         type=values.positive,
         metavar="SECONDS",
     )

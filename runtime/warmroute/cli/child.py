@@ -15,6 +15,9 @@ NAME_VARIABLE = "_WARMROUTE_CHILD_NAME"
 # One end of a socket pair. The child writes a byte when it is ready, and reads the end of file when the parent dies.
 LIFELINE_VARIABLE = "_WARMROUTE_LIFELINE_FD"
 LISTENER_VARIABLE = "_WARMROUTE_LISTENER_FD"
+ADMIN_LISTENER_VARIABLE = "_WARMROUTE_ADMIN_LISTENER_FD"
+# The frontend reports that it is ready only once it has connected to so many workers.
+WORKERS_VARIABLE = "_WARMROUTE_WORKERS"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Parent:
     store: FolderStore
     lifeline: socket.socket
     http_listener: socket.socket | None
+    admin_listener: socket.socket | None
+    awaited_workers: int
 
     def report_ready(self) -> None:
         self.lifeline.send(b"!")
@@ -43,7 +48,8 @@ def find_parent() -> Parent | None:
             os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    return Parent(FolderStore(folder), lifeline, _inherited_socket(LISTENER_VARIABLE))
+    http, admin = _inherited_socket(LISTENER_VARIABLE), _inherited_socket(ADMIN_LISTENER_VARIABLE)
+    return Parent(FolderStore(folder), lifeline, http, admin, int(os.environ.get(WORKERS_VARIABLE, 0)))
 
 
 def _inherited_socket(variable: str) -> socket.socket | None:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from warmroute.protocol.errors import SetupError
-from warmroute.spec.models import PodSettings, Spec
+from warmroute.spec.models import API_KEYS_VARIABLE, Spec
 
 
 def cluster_only_fields(spec: Spec) -> list[str]:
     cluster_only = {
         "autoscaling",
         "hub_token_secret",
-        "api_key_secret",
         "cache_volume",
         "model_volume",
         "engine_config_map",
@@ -28,13 +27,21 @@ def with_fixed_replicas(spec: Spec) -> Spec:
     return spec.model_copy(update={"replicas": max(1, spec.autoscaling.min_replicas)}) if spec.autoscaling else spec
 
 
-def plain_environment(pod: PodSettings) -> dict[str, str]:
-    return {variable.name: variable.value or "" for variable in pod.env if not variable.value_from}
+def check_local_settings(spec: Spec, *, has_keys: bool) -> None:
+    """Refuses to run without something that the file takes from the cluster, where that would change what it does."""
+    if spec.needs_api_key and not has_keys:
+        raise SetupError(
+            "the file asks for API keys, and this machine cannot read its Secret: "
+            f"put the keys in {API_KEYS_VARIABLE}, or in the file that --api-keys-file names"
+        )
+    for name in sorted(spec.worker.variable_names("worker") - spec.worker.plain_variables().keys()):
+        if any(f"$({name})" in word for word in spec.engine_words):
+            raise SetupError(f"engineArgs has $({name}), whose value only a cluster has: give it one in worker.env")
 
 
 def worker_devices(spec: Spec, engine: str, gpus: Sequence[str]) -> list[list[str]]:
     """The GPUs of each worker. Empty lists mean the CPU."""
-    each = spec.worker.gpus if gpus else 0
+    each = spec.worker_gpus if gpus else 0
     needed = each * spec.replicas
     if engine == "vllm" and needed > len(gpus):
         # vLLM takes nearly all of a GPU's memory, so its workers cannot share one.

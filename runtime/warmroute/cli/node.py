@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import signal
-import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from warmroute.cli.admin import add_reports, base_app
+from warmroute.cli.admin import AdminRoutes
 from warmroute.cli.exiting import exit_soon_at_the_latest
 from warmroute.cli.http import HttpServer
-from warmroute.cli.roles import Api, WorkerRole, listings
+from warmroute.cli.roles import Api, HttpSettings, WorkerRole, listings
 from warmroute.discovery.registry import Registry
 from warmroute.frontend.openai.routes import add_routes
+from warmroute.frontend.web_pages import WebPageGuard
 from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.incidents import Incident, report
 from warmroute.spec.commands import DRAIN_TIMEOUT_S
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ _LAST_WORDS_S = 0.5
 class Node:
     def __init__(
         self,
-        http_listener: socket.socket,
+        http: HttpSettings,
         metrics: CollectorRegistry,
         api: Api | None,
         role: WorkerRole | None,
@@ -46,23 +47,35 @@ class Node:
         default_s = DRAIN_TIMEOUT_S["frontend" if api else "worker"]
         self._drain_timeout_s = default_s if drain_timeout_s is None else drain_timeout_s
         self._draining: asyncio.Timeout | None = None
-        app = base_app(self._is_ready, metrics)
+        routes = AdminRoutes(self._is_ready, metrics, api.fleet if api else None)
+        app = routes.new_app(api.keys if api else None)
+        app.add_middleware(WebPageGuard, http.allowed_origins, http.allowed_hosts)
         if api:
-            add_reports(app, api.fleet)
-            add_routes(app, api.fleet, api.keys, api.allowed_origins)
-        self._http = HttpServer(app, http_listener)
+            add_routes(app, api.fleet, api.keys, http.allowed_origins)
+        self._http = HttpServer(app, http.listener)
+        self._admin: HttpServer | None = None
+        if http.admin_listener:
+            admin_app = routes.new_app()
+            admin_app.add_middleware(WebPageGuard, (), http.admin_hosts)
+            self._admin = HttpServer(admin_app, http.admin_listener)
         self._grpc: GrpcServer | None = None
 
-    async def run(self, on_ready: Callable[[], None]) -> None:
-        """Serves until SIGTERM, which drains first, or SIGINT, which does not."""
+    async def run(self, on_ready: Callable[[], None], awaited_workers: int = 0) -> None:
+        """Serves until SIGTERM, which drains first, or SIGINT, which does not.
+
+        A frontend calls `on_ready` once it has `awaited_workers`.
+        """
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_signal_handler(signal.SIGINT, self._stop_at_once)
         await self._start_grpc()
         async with asyncio.TaskGroup() as tasks:
             http = tasks.create_task(self._http.run_until_stopped())
-            serving = [tasks.create_task(self._announce(on_ready))]
+            serving = [tasks.create_task(self._announce(on_ready, awaited_workers))]
+            if self._admin:
+                tasks.create_task(self._admin.run_until_stopped())
             if self._api:
+                serving.append(tasks.create_task(self._api.keys.follow_file()))
                 serving.append(tasks.create_task(self._api.fleet.run(listings(self._registry, self._role))))
             if self._grpc:
                 serving.append(tasks.create_task(self._grpc.report_health()))
@@ -99,8 +112,9 @@ class Node:
     def _on_worker_end(self) -> None:
         exit_soon_at_the_latest(is_failure=not self._stop.is_set())
 
-    async def _announce(self, on_ready: Callable[[], None]) -> None:
-        while not self._is_ready():
+    async def _announce(self, on_ready: Callable[[], None], awaited_workers: int) -> None:
+        models = self._api.fleet.models.values() if self._api else ()
+        while not self._is_ready() or sum(len(model.workers()) for model in models) < awaited_workers:
             await asyncio.sleep(0.05)
         on_ready()
 
@@ -112,7 +126,16 @@ class Node:
             await self._role.worker.warm_up()
             await self._registry.register(self._role.record, on_registered)
 
+    def _open_requests(self) -> int:
+        if self._api:
+            return self._api.fleet.open_requests
+        return self._role.worker.load().streams if self._role else 0
+
     async def _drain(self, http: asyncio.Task[None]) -> None:
+        if self._drain_timeout_s:
+            _log.info(
+                "got SIGTERM: giving %d open requests %g s to finish", self._open_requests(), self._drain_timeout_s
+            )
         try:
             async with asyncio.timeout(self._drain_timeout_s) as self._draining:
                 if self._api:
@@ -124,12 +147,18 @@ class Node:
                 elif self._role:
                     await self._role.worker.drain()
         except TimeoutError:
-            _log.debug("stopping with requests unfinished")
+            if self._drain_timeout_s and not self._api:
+                _log.info("the drain has timed out: handing %d streams to other workers", self._open_requests())
         self._draining = None
 
     async def _cut_off_clients(self) -> None:
         if self._api:
-            self._api.fleet.fail_all(RequestError("the server is stopping: ask again", fault=Fault.UNAVAILABLE))
+            error = RequestError("the server is stopping: ask again", fault=Fault.UNAVAILABLE)
+            if requests := self._api.fleet.fail_all(error):
+                message = "stopping, which cuts off {requests} requests: SIGTERM gives them --drain-timeout to finish"
+                report(Incident.DRAIN_CUT_SHORT, message, requests=requests)
         await self._http.abort(last_words_s=_LAST_WORDS_S)
         if self._grpc:
             await self._grpc.abort()
+        if self._admin:
+            await self._admin.abort()

@@ -4,6 +4,7 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from warmroute.cli.sockets import local_endpoint
 from warmroute.discovery.registry import Registry
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
@@ -22,8 +23,23 @@ class WorkerRole:
 class Api:
     fleet: Fleet
     keys: ApiKeys
-    allowed_origins: Sequence[str]
     grpc_listener: socket.socket | None
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    """Where a process serves HTTP, and which web pages and host names it answers."""
+
+    listener: socket.socket
+    admin_listener: socket.socket | None
+    allowed_origins: Sequence[str]
+    allowed_hosts: Sequence[str]
+    admin_hosts: Sequence[str]
+
+
+def admin_note(listener: socket.socket | None) -> str:
+    """For the line that says where a process serves."""
+    return f", with its admin routes at {local_endpoint(listener)}" if listener else ""
 
 
 async def listings(registry: Registry | None, role: WorkerRole | None) -> AsyncIterator[list[ModelRecord]]:

@@ -9,17 +9,17 @@ from contextlib import ExitStack
 import uvloop
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from warmroute.cli import child
+from warmroute.cli import access, child
 from warmroute.cli.exiting import discard_stdout
 from warmroute.cli.inputs.job import JOB_LIMITS, run_job
 from warmroute.cli.node import Node
 from warmroute.cli.pool_engine import PoolEngine
-from warmroute.cli.roles import Api, WorkerRole
+from warmroute.cli.roles import Api, HttpSettings, WorkerRole, admin_note
 from warmroute.cli.sockets import advertised_host, allow_many_connections, grpc_note, listen, local_endpoint
 from warmroute.cli.terminal import say
 from warmroute.cli.wiring import prepare_job, read_wiring
 from warmroute.discovery.registry import Registry
-from warmroute.engines.catalog import load_engine
+from warmroute.engines.catalog import kind_of, load_engine
 from warmroute.engines.engine import Engine, EngineDiedError, EngineSettings
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
@@ -30,9 +30,10 @@ from warmroute.frontend.metrics import FleetMetrics
 from warmroute.frontend.tally import Tallies
 from warmroute.protocol.endpoints import parse_etcd_endpoints
 from warmroute.protocol.errors import SetupError, first_of
-from warmroute.protocol.registration import ModelRecord, PoolName
-from warmroute.spec.commands import API_KEYS_VARIABLE, POOL_KEY_VARIABLE, STUCK_TIMEOUT_S
-from warmroute.spec.models import HTTP_PORT
+from warmroute.protocol.registration import ModelRecord, PoolName, is_loopback
+from warmroute.spec.commands import STUCK_TIMEOUT_S
+from warmroute.spec.engine_flags import engine_words
+from warmroute.spec.models import HTTP_PORT, VLLM_KEY_VARIABLE
 from warmroute.worker.metrics import WorkerMetrics
 from warmroute.worker.worker import Worker, new_worker_id
 
@@ -65,15 +66,19 @@ class _Process:
         has_pool = wiring.joins or wiring.routes
         self._etcd = parse_etcd_endpoints(arguments.etcd) if has_pool and not self._parent else []
         # With no pool, nobody else has to know the key.
-        self._key = os.fsencode(os.environ.get(POOL_KEY_VARIABLE, "")) if has_pool else os.urandom(32)
+        self._key = access.pool_key(self._pool_hosts()) if has_pool else os.urandom(32)
+        self._refuse_idle_flags()
+        try:
+            self._engine_args = engine_words(arguments.engine_args, wiring.output, arguments.model)
+        except ValueError as error:
+            raise SetupError(str(error)) from None
         self._joined, self._routed = (self._registry(pool) if pool else None for pool in (wiring.joins, wiring.routes))
 
     def serve(self) -> int:
         arguments, wiring, parent = self._arguments, self.wiring, self._parent
-        api_keys = ApiKeys(None if wiring.joins else os.environ.get(API_KEYS_VARIABLE))
-        port = (0 if wiring.joins else HTTP_PORT) if arguments.http_port is None else arguments.http_port
-        http_listener = (parent and parent.http_listener) or listen(arguments.host, port, "--http-port")
-        http = local_endpoint(http_listener)
+        api_keys = self._api_keys()
+        settings = self._http_settings(needs_key=api_keys.are_needed)
+        http = local_endpoint(settings.listener)
         grpc_listener = (
             None if arguments.grpc_port is None else listen(arguments.host, arguments.grpc_port, "--grpc-port")
         )
@@ -84,14 +89,19 @@ class _Process:
             REGISTRY.register(WorkerMetrics(role.worker, role.record.model_name))
             place = f" as worker {role.worker.id} with metrics at {http}/metrics"
         else:
-            api = Api(self._fleet(Limits(), REGISTRY), api_keys, arguments.allowed_origins or (), grpc_listener)
+            limits = Limits(queue_depth=arguments.max_queued_requests or Limits.queue_depth)
+            api = Api(self._fleet(limits, REGISTRY), api_keys, grpc_listener)
             REGISTRY.register(FleetMetrics(api.fleet))
             if name:
-                api.fleet.add_model(name)
-        node = Node(http_listener, REGISTRY, api, role, self._joined or self._routed, arguments.drain_timeout)
+                api.fleet.add_model(name, arguments.aliases or ())
+        place += admin_note(settings.admin_listener)
+        node = Node(settings, REGISTRY, api, role, self._joined or self._routed, arguments.drain_timeout)
         allow_many_connections()
         freeze_start_up()
-        uvloop.run(node.run(parent.report_ready if parent else lambda: say(self._start_line(name, role) + place)))
+        if parent:
+            uvloop.run(node.run(parent.report_ready, parent.awaited_workers))
+        else:
+            uvloop.run(node.run(lambda: say(self._start_line(name, role) + place)))
         return 0
 
     def do_job(self) -> int:
@@ -105,6 +115,52 @@ class _Process:
             run_job(job, client, fleet, role, self._routed, lambda name: say(self._start_line(name, role)))
         )
 
+    def _pool_hosts(self) -> list[str | None]:
+        arguments = self._arguments
+        listened = [] if self.wiring.has_job else [arguments.host, arguments.advertise_host]
+        return [*listened, *(endpoint.host for endpoint in self._etcd)]
+
+    def _refuse_idle_flags(self) -> None:
+        arguments, wiring = self._arguments, self.wiring
+        is_frontend = wiring.input == "http"
+        for flag, value, is_used, user in (
+            ("--admin-port", arguments.admin_port, not wiring.has_job, "in=http and in=dyn://NAME"),
+            ("--api-keys-file", arguments.api_keys_file, is_frontend, "in=http, the frontend"),
+            ("--max-queued-requests", arguments.max_queued_requests, is_frontend, "in=http, the frontend"),
+        ):
+            if value is not None and not is_used:
+                raise SetupError(f"{flag} does nothing for in={wiring.input}: it, or its variable, is for {user}")
+        if wiring.routes and not wiring.name and (arguments.aliases or arguments.single_model):
+            raise SetupError("--aliases and --single-model are about one model: name it with --name")
+
+    def _api_keys(self) -> ApiKeys:
+        arguments, wiring = self._arguments, self.wiring
+        if wiring.joins:
+            # Beside an existing server, the variable is that server's own.
+            if kind_of(wiring.output) != "http":
+                access.refuse_unenforced_keys(os.environ, VLLM_KEY_VARIABLE)
+            return ApiKeys(None)
+        keys = access.api_key_source(arguments.api_keys_file, os.environ)
+        return ApiKeys(keys, pool_key=self._key, share_cache=arguments.cache_scope == "shared")
+
+    def _http_settings(self, *, needs_key: bool) -> HttpSettings:
+        arguments, parent = self._arguments, self._parent
+        port = (0 if self.wiring.joins else HTTP_PORT) if arguments.http_port is None else arguments.http_port
+        listener = (parent and parent.http_listener) or listen(arguments.host, port, "--http-port")
+        admin_listener = parent.admin_listener if parent else None
+        if arguments.admin_port is not None:
+            admin_listener = listen(arguments.host, arguments.admin_port, "--admin-port")
+        bound_host = listener.getsockname()[0]
+        return HttpSettings(
+            listener,
+            admin_listener,
+            arguments.allowed_origins or (),
+            allowed_hosts=access.allowed_hosts(arguments, bound_host, needs_key=needs_key),
+            admin_hosts=access.allowed_hosts(arguments, bound_host, needs_key=False)
+            if is_loopback(bound_host)
+            else ["*"],
+        )
+
     def _registry(self, pool: PoolName) -> Registry:
         if self._parent:
             return Registry(self._parent.store, pool, self._key)
@@ -114,7 +170,8 @@ class _Process:
         return Registry(EtcdStore(self._etcd, self._arguments.etcd_credentials), pool, self._key)
 
     def _fleet(self, limits: Limits, metrics: CollectorRegistry) -> Fleet:
-        return Fleet(self._key, self._arguments.router, limits, Tallies(metrics))
+        has_one_model = self._arguments.single_model or not self.wiring.routes
+        return Fleet(self._key, self._arguments.router, limits, Tallies(metrics), has_one_model=has_one_model)
 
     def _worker_role(self, http_port: int) -> WorkerRole | None:
         arguments, wiring = self._arguments, self.wiring
@@ -129,10 +186,8 @@ class _Process:
         worker_id = new_worker_id(os.environ.get(child.NAME_VARIABLE) or os.uname().nodename)
         worker = Worker(engine, worker_id, self._key, stuck_timeout_s=arguments.stuck_timeout or STUCK_TIMEOUT_S)
         name = wiring.name or engine.model_name or wiring.output
-        port = local_endpoint(listener).port
-        return WorkerRole(
-            worker, listener, ModelRecord(worker.id, host, port, name, engine.card.digest(), engine.aliases)
-        )
+        port, aliases = local_endpoint(listener).port, (*(arguments.aliases or ()), *engine.aliases)
+        return WorkerRole(worker, listener, ModelRecord(worker.id, host, port, name, engine.card.digest(), aliases))
 
     def _engine(self, http_port: int) -> Engine:
         arguments, output, name = self._arguments, self.wiring.output, self.wiring.name or ""
@@ -140,7 +195,7 @@ class _Process:
             return PoolEngine(self._fleet(Limits(), CollectorRegistry()), self._routed, name)
         logging_args = _VLLM_JSON_LOGS if output == "vllm" and arguments.log_format == "json" else []
         return load_engine(
-            output, EngineSettings(arguments.model, name, [*logging_args, *arguments.engine_args], http_port)
+            output, EngineSettings(arguments.model, name, [*logging_args, *self._engine_args], http_port)
         )
 
     def _start_line(self, name: str | None, role: WorkerRole | None) -> str:

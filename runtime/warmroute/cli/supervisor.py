@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmroute.cli import child
 from warmroute.cli.terminal import relay, say
@@ -25,7 +25,8 @@ class Program:
     name: str
     arguments: Sequence[str]
     environment: Mapping[str, str]
-    http_listener: socket.socket | None = None
+    # The sockets that it inherits, by the variable that tells it of each.
+    listeners: Mapping[str, socket.socket] = field(default_factory=dict)
 
 
 async def keep_running(program: Program, ready: asyncio.Event) -> None:
@@ -70,9 +71,7 @@ async def _run_once(program: Program, ready: asyncio.Event) -> str:
 
 
 async def _spawn(program: Program, lifeline: socket.socket, output: int) -> asyncio.subprocess.Process:
-    shared = {child.LIFELINE_VARIABLE: lifeline.fileno()}
-    if program.http_listener:
-        shared[child.LISTENER_VARIABLE] = program.http_listener.fileno()
+    shared = {name: each.fileno() for name, each in {child.LIFELINE_VARIABLE: lifeline, **program.listeners}.items()}
     return await asyncio.create_subprocess_exec(
         # -P keeps the current folder off the module path, as the `warmroute` script does.
         *(sys.executable, "-P", "-u", "-m", "warmroute", *program.arguments),

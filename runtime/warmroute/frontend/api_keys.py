@@ -11,7 +11,7 @@ from typing import NoReturn
 from warmroute.frontend.caller import Caller
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
 from warmroute.protocol.incidents import Incident, report
-from warmroute.spec.commands import API_KEYS_VARIABLE
+from warmroute.spec.models import API_KEYS_VARIABLE
 
 _log = logging.getLogger(__name__)
 _REREAD_S = 1

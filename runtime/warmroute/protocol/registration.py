@@ -2,7 +2,9 @@
 
 import hmac
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 import msgspec
 
@@ -64,16 +66,25 @@ def entries(pool: PoolName, record: ModelRecord, key: bytes) -> dict[str, bytes]
 
 
 def read_model_record(path: str, value: bytes, key: bytes) -> ModelRecord:
-    """Raises ValueError for a record that is malformed, over one version newer or signed with another key."""
+    """Raises ValueError for a record that is malformed, of another version or signed with another key."""
     envelope = msgspec.json.decode(value, type=_Envelope)
-    # The next release may only add fields.
-    if not 1 <= envelope.version <= _VERSION + 1:
-        raise ValueError(f"it has format version {envelope.version}, and this release reads up to {_VERSION + 1}")
+    if envelope.version != _VERSION:
+        raise ValueError(f"it has format version {envelope.version}, and this release reads {_VERSION}")
     body = bytes(envelope.record)
     if not hmac.compare_digest(envelope.signature.encode(), _signature(key, path, body).encode()):
         raise ValueError("it is signed with another WARMROUTE_POOL_KEY")
-    return msgspec.json.decode(body, type=ModelRecord)
+    record = msgspec.json.decode(body, type=ModelRecord)
+    # An etcd that we reach on loopback may listen on other addresses too.
+    if not key and not is_loopback(record.host):
+        raise ValueError("its worker is not on loopback, and such a pool needs a WARMROUTE_POOL_KEY")
+    return record
 
 
 def _signature(key: bytes, path: str, body: bytes) -> str:
     return hmac.digest(key, path.encode() + b"\n" + body, "sha256").hex()
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host.lower() == "localhost"

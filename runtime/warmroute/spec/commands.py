@@ -3,29 +3,35 @@
 Values are joined to their flags with '=', so that one that starts with a dash stays a value.
 """
 
+from warmroute.spec.gpus import tensor_parallelism
 from warmroute.spec.models import Spec
 
 # Signs a pool's registrations and authenticates its connections. Never a flag, which any user could read.
 POOL_KEY_VARIABLE = "WARMROUTE_POOL_KEY"
-API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"
 # How long a process that got SIGTERM goes on with its streams. A worker's can move, and it holds a GPU. A frontend's
 # cannot, and one upgrade rolls both, so they may first have to wait out a cold start.
 DRAIN_TIMEOUT_S = {"worker": 100, "frontend": 1200}
-# How long an engine may have work and do none. Compiling a kernel for a new shape can take half of that.
-STUCK_TIMEOUT_S = 60
+# How long an engine may have work and do none. vLLM gives one step 300 s, since compiling a kernel for a new shape can
+# take minutes. With the margin, its own error comes first.
+STUCK_TIMEOUT_S = 330
 
 
 def frontend_arguments(spec: Spec, pool: str) -> list[str]:
-    return ["run", "in=http", f"out=dyn://{pool}", f"--name={spec.client_model_name}", f"--router={spec.router.policy}"]
+    arguments = ["run", "in=http", f"out=dyn://{pool}", f"--name={spec.client_model_name}", "--single-model"]
+    if spec.aliases:
+        arguments.append(f"--aliases={','.join(spec.aliases)}")
+    if spec.api_key_secret and spec.api_key_secret.cache_scope == "Shared":
+        arguments.append("--cache-scope=shared")
+    return [*arguments, f"--router={spec.router.policy}"]
 
 
-def engine_arguments(spec: Spec) -> list[str]:
-    return [*([f"--revision={spec.revision}"] if spec.revision else []), *spec.engine_args]
+def engine_arguments(spec: Spec, *, gpus: int) -> list[str]:
+    revision = [f"--revision={spec.revision}"] if spec.revision else []
+    return [*tensor_parallelism(gpus, spec.expanded_engine_words), *revision, *spec.engine_words]
 
 
-def worker_arguments(spec: Spec, pool: str, *, engine: str, gpus: int) -> list[str]:
-    # First, so that the user's own flags win: they may split the GPUs another way.
-    parallelism = [f"--tensor-parallel-size={gpus}"] if gpus > 1 else []
+def worker_arguments(spec: Spec, pool: str, *, engine: str) -> list[str]:
+    """Those that come before the engine's own."""
     return [
         "run",
         f"in=dyn://{pool}",
@@ -33,6 +39,4 @@ def worker_arguments(spec: Spec, pool: str, *, engine: str, gpus: int) -> list[s
         f"--model={spec.model}",
         f"--name={spec.client_model_name}",
         "--",
-        *parallelism,
-        *engine_arguments(spec),
     ]

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
+from warmroute.spec.engine_flags import engine_words, flag_values, served_names
+from warmroute.spec.gpus import stated_gpus, vllm_gpus
 from warmroute.spec.values import (
     Count,
     Name,
@@ -16,6 +18,7 @@ from warmroute.spec.values import (
     matching,
     without_nulls,
 )
+from warmroute.spec.variables import expand, expand_argument
 
 GROUP = "warmroute.dev"
 VERSION = "v1alpha1"
@@ -23,6 +26,12 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "LLMDeployment"
 PLURAL = "llmdeployments"
 HTTP_PORT = 8080
+API_KEYS_VARIABLE = "WARMROUTE_API_KEYS"
+API_KEYS_FILE_VARIABLE = "WARMROUTE_API_KEYS_FILE"
+# `vllm serve` takes its key from this variable.
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+# The key that our own clients send. On a frontend it is a slip for the plural.
+CLIENT_KEY_VARIABLE = "WARMROUTE_API_KEY"
 
 # The name is also a Service's, and with "-frontend" it has to fit the 63 characters of a label.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,52}[a-z0-9])?$"
@@ -88,10 +97,31 @@ class PodSettings(_Model):
     pod_template: Passthrough | None = None
     """Merged over the generated pod template. Lists of named things merge by name; other lists are replaced."""
 
+    def container(self, name: str) -> dict[str, Any]:
+        """What `podTemplate` says of the container of that name. The API server judges a template of a wrong shape."""
+        match self.pod_template:
+            case {"spec": {"containers": list(containers)}}:
+                return next((each for each in containers if isinstance(each, dict) and each.get("name") == name), {})
+        return {}
+
+    def variable_names(self, container: str) -> set[str]:
+        """Of `env`, and of the container's `env` in `podTemplate`."""
+        listed = self.container(container).get("env")
+        others = [each.get("name") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+        return {*(variable.name for variable in self.env), *map(str, others)}
+
+    def plain_variables(self) -> dict[str, str]:
+        """Those of `env` that have their value in the resource. As in a pod, one can refer to an earlier one."""
+        values: dict[str, str] = {}
+        for variable in self.env:
+            if not variable.value_from:
+                values[variable.name] = expand(variable.value or "", values)
+        return values
+
 
 class WorkerSpec(PodSettings):
-    gpus: Count = 1
-    """GPUs for each worker. 0 runs on the CPU; more than 1 sets tensor parallelism."""
+    gpus: Count | None = None
+    """GPUs for each worker. 0 is the CPU; more than 1 sets tensor parallelism. By default, as engineArgs need, or 1."""
     gpu_resource: Annotated[
         str, matching("[-.a-z0-9]+/[-._A-Za-z0-9]+", "give a resource's full name, such as amd.com/gpu")
     ] = "nvidia.com/gpu"
@@ -147,6 +177,11 @@ class SecretKey(_Model):
     """The key in it."""
 
 
+class ApiKeySecret(SecretKey):
+    cache_scope: Literal["Key", "Shared"] = "Key"
+    """With Key, each key has its own prefix cache. With Shared, one key can confirm a guess at another's prompt."""
+
+
 class Volume(_Model):
     claim_name: ObjectName
     """A PersistentVolumeClaim in the resource's namespace."""
@@ -175,14 +210,14 @@ class Spec(_Model):
     engine_config_map: ConfigMap | None = None
     """Holds the engine's file, and any that it imports. A relative FILE is then a key of it."""
     engine_args: Annotated[list[Text], BeforeValidator(without_nulls)] = []
-    """Flags for the engine, as for vllm serve."""
+    """Flags for the engine, as for vllm serve. An item can also be a whole pasted command line."""
     replicas: Count = 1
     """How many workers to run. kubectl scale, an HPA or KEDA can set this. Ignored under autoscaling."""
     autoscaling: Autoscaling | None = None
     """Lets the operator set the number of workers from the queue."""
     hub_token_secret: SecretKey | None = None
     """The Hugging Face token, for a gated or private model."""
-    api_key_secret: SecretKey | None = None
+    api_key_secret: ApiKeySecret | None = None
     """The keys that clients must send, one a line. Without this, the API is open."""
     cache_volume: Volume | None = None
     """Where workers keep what they download and compile. Workers on several nodes need ReadWriteMany."""
@@ -198,6 +233,54 @@ class Spec(_Model):
     @property
     def client_model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def aliases(self) -> list[str]:
+        """The further names that `engineArgs` give the model."""
+        return served_names(self.expanded_engine_words)
+
+    @property
+    def engine_words(self) -> list[str]:
+        return engine_words(self.engine_args, self.engine, self.model)
+
+    @property
+    def worker_gpus(self) -> int:
+        stated = stated_gpus(self.worker.gpus, self.worker.resources, self.worker.gpu_resource)
+        if self.engine in ("auto", "vllm"):
+            return vllm_gpus(stated, self.expanded_engine_words)
+        return 1 if stated is None else stated
+
+    @property
+    def needs_api_key(self) -> bool:
+        variables = self.frontend.variable_names("frontend")
+        return bool(self.api_key_secret or variables & {API_KEYS_VARIABLE, API_KEYS_FILE_VARIABLE})
+
+    @property
+    def expanded_engine_words(self) -> list[str]:
+        """With the values of those variables that the resource itself gives."""
+        values = self.worker.plain_variables()
+        return [expand_argument(word, values) for word in self.engine_words]
+
+    @model_validator(mode="after")
+    def _check_engine_args(self) -> Self:
+        """Raises for all that can be known to be wrong before a pod starts."""
+        given = flag_values(self.engine_words, "--revision")
+        if self.revision and given and given != [self.revision]:
+            raise ValueError(f"revision is {self.revision!r} and --revision is {given[0]!r}: keep only revision")
+        _ = self.worker_gpus
+        return self
+
+    @model_validator(mode="after")
+    def _check_that_keys_are_enforced(self) -> Self:
+        remedy = "put the keys in the Secret that apiKeySecret names"
+        on_workers, on_frontends = self.worker.variable_names("worker"), self.frontend.variable_names("frontend")
+        if VLLM_KEY_VARIABLE in on_workers | on_frontends:
+            raise ValueError(f"{VLLM_KEY_VARIABLE} is set, but the frontend would not ask for that key: {remedy}")
+        if API_KEYS_VARIABLE in on_workers and not self.needs_api_key:
+            raise ValueError(f"{API_KEYS_VARIABLE} is set on the workers, which take no API requests: {remedy}")
+        if API_KEYS_VARIABLE in on_frontends and self.api_key_secret:
+            raise ValueError(f"apiKeySecret and {API_KEYS_VARIABLE} both give the keys: keep only apiKeySecret")
+        return self
 
 
 class Condition(_Model):

@@ -12,10 +12,11 @@ import msgspec
 from warmroute.cli.status.snapshot import Condition, Frontend, Resource, Scaling, Snapshot, merge
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
-from warmroute.spec.models import HTTP_PORT, KIND
+from warmroute.spec.models import KIND
 from warmroute_operator.cluster import ApiError, Cluster
 from warmroute_operator.credentials import connect_as_user
 from warmroute_operator.manifests.metadata import Manifest, selector_text
+from warmroute_operator.manifests.pod import admin_port_of
 
 _FRONTEND_TIMEOUT_S = 5
 _RIGHTS = "get on llmdeployments, list on pods and get on pods/proxy"
@@ -60,11 +61,13 @@ async def _ask(cluster: Cluster, pod: Manifest) -> FrontendReport | str:
     """Its report, or why there is none. One frontend's fault must not hide the rest."""
     if (phase := pod["status"]["phase"]) != "Running":
         return f"its pod is {phase}"
+    if (port := admin_port_of(pod)) is None:
+        return "its pod has no port named admin"
     try:
         async with asyncio.timeout(_FRONTEND_TIMEOUT_S):
-            return msgspec.convert(await cluster.get_from_pod(pod, HTTP_PORT, STATUS_PATH), FrontendReport)
+            return msgspec.convert(await cluster.get_from_pod(pod, port, STATUS_PATH), FrontendReport)
     except TimeoutError:
-        return f"no answer within {_FRONTEND_TIMEOUT_S} s: the API server has to reach its port {HTTP_PORT}"
+        return f"no answer within {_FRONTEND_TIMEOUT_S} s: the API server has to reach its port {port}"
     except ApiError as error:
         if error.status in (401, 403):
             raise

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import get_args
 
 from msgspec import Struct, field
 
 from warmroute.protocol.status import FrontendReport, State, WorkerReport
 
-# Where frontends disagree on a worker, the state that comes later here is shown.
-_STATES: tuple[State, ...] = ("serving", "draining", "silent")
+# Where frontends disagree on a worker, the state that comes later in `State` is shown.
+_STATES: tuple[State, ...] = get_args(State)
 
 
 class Worker(Struct, frozen=True):

@@ -13,6 +13,7 @@ import msgspec
 from warmroute.cli.status.snapshot import Frontend, Snapshot, merge
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.protocol.status import STATUS_PATH, FrontendReport
+from warmroute.spec.models import CLIENT_KEY_VARIABLE
 
 _TIMEOUT_S = 5
 # A worker takes 250 bytes. The URL may lead to anything, such as an endless stream.
@@ -21,7 +22,13 @@ _MAX_REPORT_BYTES = 16 << 20
 
 @asynccontextmanager
 async def open_url(url: str) -> AsyncIterator[Callable[[], Awaitable[Snapshot]]]:
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S)) as http:
+    key = os.environ.get(CLIENT_KEY_VARIABLE, "").strip()
+    if key and urlsplit(url).username is not None:
+        raise SetupError(
+            f"the URL has a password and {CLIENT_KEY_VARIABLE} is set, but a request has room for one: keep one"
+        )
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S)) as http:
         yield partial(_read, http, url)
 
 
@@ -48,7 +55,7 @@ async def _read(http: aiohttp.ClientSession, url: str) -> Snapshot:
 async def _fetch(http: aiohttp.ClientSession, url: str, shown: str) -> FrontendReport:
     async with http.get(url + STATUS_PATH, allow_redirects=False) as response:
         if response.status in (401, 403):
-            remedy = "ask the frontend itself, past any proxy, or give its LLMDeployment's name"
+            remedy = f"put one of its keys in {CLIENT_KEY_VARIABLE}, or give its admin port or its LLMDeployment's name"
             raise SetupError(f"{shown} refuses {STATUS_PATH} (HTTP {response.status}): {remedy}")
         if response.status != 200:
             raise _not_a_frontend(shown, f"HTTP {response.status} for {STATUS_PATH}")

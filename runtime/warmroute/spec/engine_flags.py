@@ -1,0 +1,132 @@
+"""Reads `engineArgs` as far as that needs no engine: a pasted command line, and the few flags that concern warmroute.
+
+Every other flag is the engine's to judge, so there is no list of vLLM's flags here. Each function raises ValueError
+with the cause and the remedy, and never quotes a secret.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+# What a pasted command line can start with, before its model and its flags.
+_COMMAND = re.compile(r"vllm serve|python3? -m vllm\.entrypoints\.openai\.api_server|serve")
+# An item that holds several words: a command, a flag and its value, or one flag after another.
+_SEVERAL_WORDS = re.compile(r"\s*(vllm\s+serve\s|python3?\s+-m\s|--?[a-z][\w.-]*(\s|=\S*\s+(\\\s+)?--?[a-z]))")
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?==|$)")
+_SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-n": "--nnodes",
+}
+_NO_TLS = "the frontend has no TLS, so put a gateway or an ingress that has it in front"
+# Left to an engine, these would seem to protect something and would not.
+_SECURITY_FLAGS = {
+    "--api-key": "put the keys in the Secret that apiKeySecret names, or on one machine in WARMROUTE_API_KEYS",
+    "--hf-token": "put the token in the Secret that hubTokenSecret names, or on one machine in HF_TOKEN",
+    "--enable-ssl-refresh": _NO_TLS,
+    "--middleware": "the frontend runs none, so use apiKeySecret for keys, and a gateway in front for the rest",
+}
+# vLLM takes a flag's name cut short. Fewer characters than these could be another flag's beginning.
+_SHORTEST_ABBREVIATION = len("--api-k")
+_OWNED_FLAGS = {
+    "--kv-events-config": "the worker sets up vLLM's KV events itself, so leave it out",
+    "--lora-modules": "adapters are not served, so merge the adapter into the weights and name those in model",
+    "--headless": "a worker runs on one node, so leave it out",
+}
+# These are refused with any value but 1.
+_OWNED_COUNTS = {
+    "--data-parallel-size": "a worker has one cache, so set replicas to run more of them",
+    "--nnodes": "a worker runs on one node, so set worker.gpus for its GPUs there",
+}
+
+
+def engine_words(args: Sequence[str], engine: str, model: str | None) -> list[str]:
+    """The checked arguments for the engine, one word each, without the command and the model of a pasted line."""
+    if engine.startswith(("pystr:", "pytok:")):
+        # An engine file has flags of its own, and gets them as they were written.
+        _check_security_flags([word for arg in args for word in arg.split()])
+        return list(args)
+    words = _without_model(_without_command([word for arg in args for word in _split(arg)]), model)
+    check_engine_flags(words)
+    return words
+
+
+def check_engine_flags(args: Sequence[str]) -> None:
+    """Refuses the flags of `vllm serve` whose job warmroute does in another way."""
+    _check_security_flags(args)
+    for name in map(_flag_name, args):
+        if remedy := _OWNED_FLAGS.get(name.partition(".")[0]):
+            raise ValueError(f"the engine cannot take {name}: {remedy}")
+    for name, remedy in _OWNED_COUNTS.items():
+        if flag_values(args, name) not in ([], ["1"]):
+            raise ValueError(f"the engine cannot take {name}: {remedy}")
+
+
+def served_names(args: Sequence[str]) -> list[str]:
+    return flag_values(args, "--served-model-name")
+
+
+def flag_values(args: Sequence[str], name: str) -> list[str]:
+    """The values of the flag's last use, which is the one that counts."""
+    for place in reversed(range(len(args))):
+        if _flag_name(args[place]) == name:
+            _, is_joined, value = args[place].partition("=")
+            return [value] if is_joined else list(takewhile(lambda word: not _flag_name(word), args[place + 1 :]))
+    return []
+
+
+def _check_security_flags(args: Sequence[str]) -> None:
+    for name in map(_flag_name, args):
+        if name.startswith("--ssl"):
+            raise ValueError(f"the engine cannot take {name}: {_NO_TLS}")
+        for flag, remedy in _SECURITY_FLAGS.items():
+            if len(name) >= _SHORTEST_ABBREVIATION and flag.startswith(name):
+                raise ValueError(f"the engine cannot take {flag}: {remedy}")
+
+
+def _flag_name(word: str) -> str:
+    """Its long name, with dashes where vLLM also takes underscores. It is empty for a word that is a value."""
+    found = _FLAG.match(word)
+    return _SHORT_FLAGS.get(found[0], found[0].replace("_", "-")) if found else ""
+
+
+def _split(arg: str) -> list[str]:
+    """As a shell would, for an item that holds several words."""
+    if not _SEVERAL_WORDS.match(arg):
+        return [arg]
+    first, *rest = arg.split(maxsplit=1)
+    with suppress(ValueError):
+        # JSON that stands after its flag without a shell's quotes is one value.
+        if isinstance(json.loads("".join(rest)), dict | list):
+            return [first, *rest]
+    try:
+        # A backslash that ended a line is followed by a space once YAML has folded the lines.
+        return shlex.split(re.sub(r"(?<=\s)\\(\s|$)", " ", arg))
+    except ValueError as error:
+        name = first.partition("=")[0]
+        raise ValueError(f"cannot read the item that starts with {name} ({error}): give each word an item") from None
+
+
+def _without_command(words: list[str]) -> list[str]:
+    return next((words[count:] for count in (3, 2, 1) if _COMMAND.fullmatch(" ".join(words[:count]))), words)
+
+
+def _without_model(words: list[str], model: str | None) -> list[str]:
+    """`vllm serve` takes the model as its first word or as --model. Either may only repeat ours."""
+    rest, named = list(words), []
+    if rest and not rest[0].startswith("-"):
+        named.append(rest.pop(0))
+    while place := next((n for n, word in enumerate(rest, 1) if _flag_name(word) == "--model"), 0):
+        _, is_joined, value = rest.pop(place - 1).partition("=")
+        named.append(value if is_joined or place > len(rest) else rest.pop(place - 1))
+    if any(other != model for other in named):
+        raise ValueError(
+            f"the engine's first word or its --model names another model than {model!r}: start with a flag, and name "
+            "the model only in the field model, or on the command line in --model before the --"
+        )
+    return rest
