@@ -92,6 +92,8 @@ def test_a_frontend_turns_unready_and_ends_a_stream_that_outlasts_its_drain_with
     with pytest.raises(openai.APIError, match="the server is stopping"):
         list(chunks)
     assert server.popen.wait(30) == 0
+    assert "got SIGTERM: giving 1 open requests 3 s to finish" in server.stderr
+    assert "stopping, which cuts off 1 requests" in server.stderr
 
 
 STUCK_ENGINES = {

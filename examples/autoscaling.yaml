@@ -5,6 +5,7 @@ metadata:
   name: chat
 spec:
   model: Qwen/Qwen3-8B
+  engineArgs: [--max-model-len=16384]  # so that it fits a GPU of 24 GB
   autoscaling:
     minReplicas: 0
     maxReplicas: 8

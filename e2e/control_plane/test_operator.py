@@ -57,6 +57,21 @@ def test_drift_is_repaired_and_the_key_is_kept(cluster, namespace, operator):
     assert [secret["data"] for secret in cluster.get("-n", namespace, "secrets")["items"]] == [key]
 
 
+def test_a_service_that_is_published_with_no_key_gets_a_warning(cluster, namespace, operator):
+    published = {"model": "m", "frontend": {"serviceType": "NodePort"}}
+    cluster.apply(namespace, llm_deployment("guarded", **published, apiKeySecret={"name": "keys"}))
+    wait_until(lambda: cluster.condition(namespace, "guarded", "Ready"), "the first status")
+    cluster.apply(namespace, llm_deployment("open", **published))
+
+    def warnings():
+        return cluster.get("-n", namespace, "events", "--field-selector=reason=NoApiKey")["items"]
+
+    events = wait_until(warnings, "the Event")
+
+    assert {(event["involvedObject"]["name"], event["type"]) for event in events} == {("open", "Warning")}
+    assert "set apiKeySecret" in events[0]["message"]
+
+
 def test_someone_elses_service_is_left_alone_until_it_goes(cluster, namespace, operator):
     cluster.kubectl("create", "-n", namespace, "service", "clusterip", "chat", "--tcp=5432")
     cluster.apply(namespace, llm_deployment("chat", model="m"))

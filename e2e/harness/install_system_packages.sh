@@ -2,6 +2,7 @@
 # Installs the Debian packages that the heavy tier and the Prometheus tests need. Needs root.
 set -euo pipefail
 packages=(buildah containerd containernetworking-plugins debootstrap g++ git iproute2 iptables openssl procps runc tini)
+command -v javac >/dev/null || packages+=(default-jdk-headless)
 
 missing=()
 for package in "${packages[@]}"; do

@@ -66,7 +66,8 @@ def connect(cluster, namespace, processes):
 
         def answers():
             try:
-                return total(url, "warmroute_workers") == workers
+                # With API keys, the Service does not give the metrics.
+                return httpx.get(f"{url}/metrics").status_code == 401 or total(url, "warmroute_workers") == workers
             except httpx.TransportError:
                 return False
 

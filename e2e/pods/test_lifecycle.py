@@ -138,15 +138,29 @@ def test_the_engine_file_of_the_docs_runs_from_a_config_map(cluster, namespace, 
     assert stream_chat(connect("shouting", 1), "shouting", [user("good day")])[0] == "GOOD! DAY! "
 
 
-def test_api_keys_come_from_a_secret_and_show_nowhere(cluster, namespace, serve):
-    cluster.kubectl("create", "secret", "generic", "keys", "-n", namespace, "--from-literal=token=hunter1\nhunter2")
-    url = serve("sim", **SIM, replicas=1, apiKeySecret={"name": "keys"}, hubTokenSecret={"name": "keys"})
+def test_api_keys_follow_their_secret_and_show_nowhere(cluster, namespace, serve):
+    def set_keys(keys):
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"token": keys}}
+        cluster.apply(namespace, secret)
 
     def status(key):
         headers = {"authorization": f"Bearer {key}"}
         return httpx.post(f"{url}/v1/completions", json={"prompt": "?"}, headers=headers).status_code
 
+    set_keys("hunter1\nhunter2")
+    spec = SIM | {"apiKeySecret": {"name": "keys"}, "hubTokenSecret": {"name": "keys"}}
+    url = serve("sim", **spec, replicas=1)
+
     assert [status(key) for key in ("hunter1", "hunter2", "hunter3")] == [200, 200, 401]
+    assert httpx.get(f"{url}/metrics").status_code == 401
+    assert [port["name"] for port in cluster.get("-n", namespace, "service/sim")["spec"]["ports"]] == ["http"]
+
+    set_keys("hunter2\nhunter3")
+    # The kubelet would look at the Secret again within a minute or so. A change to the pod makes it look now.
+    cluster.kubectl("annotate", "-n", namespace, "pods", "--all", "keys=changed")
+
+    wait_until(lambda: status("hunter1") == 401, "the removed key to be refused", 120)
+    assert [status(key) for key in ("hunter2", "hunter3")] == [200, 200]
     logs = cluster.kubectl("logs", "-n", namespace, "-l", "warmroute.dev/deployment")
     assert "hunter" not in logs + json.dumps(cluster.get("-n", namespace, "llmd,deployments,pods,events"))
 
@@ -160,6 +174,7 @@ def test_api_keys_come_from_a_secret_and_show_nowhere(cluster, namespace, serve)
         ({"worker": {"gpus": 0, "image": "localhost/absent:1"}}, "ImagePull", "localhost/absent:1"),
         ({"worker": {"gpus": 0, "resources": {"limits": {"memory": "32Mi"}}}}, "OutOfMemory", "raise its memory limit"),
         ({"hubTokenSecret": {"name": "absent"}}, "CannotStart", 'secret "absent" not found'),
+        ({"apiKeySecret": {"name": "absent"}}, "CannotStart", "secrets/absent/token"),
         ({"worker": {"gpus": 0, "podTemplate": {"spec": BAD_MOUNT}}}, "CannotStart", 'configmap "absent" not found'),
     ],
 )

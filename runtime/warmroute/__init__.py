@@ -1,3 +1,3 @@
 """LLM serving with KV-aware routing. Every module is private: docs/reference.md names the public surface."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
