@@ -97,3 +97,11 @@ def test_every_field_is_explained(cluster):
     assert "the first request waits" in " ".join(
         cluster.kubectl("explain", "llmd.spec.autoscaling.minReplicas").split()
     )
+
+
+def test_resources_of_the_first_release_are_accepted_whole(cluster):
+    file = ROOT / "operator/operator_tests/stored/llmdeployment-59bbf8e.yaml"
+
+    accepted = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-o", "name", "-f", file)
+
+    assert len(accepted.split()) == file.read_text().count("kind: LLMDeployment")
