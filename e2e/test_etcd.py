@@ -18,7 +18,7 @@ from e2e.harness.tools import make_certificate
 from runtime_tests.store_contract import StoreContract, next_workers, registered, watching
 from warmroute.discovery.etcd import EtcdStore
 from warmroute.discovery.store import LEASE_TTL_S
-from warmroute.protocol.endpoints import Endpoint
+from warmroute.protocol.endpoints import Endpoint, parse_etcd_endpoints
 
 
 class TestEtcd(StoreContract):
@@ -38,6 +38,23 @@ class TestEtcd(StoreContract):
 
             assert await next_workers(listings) == set()
             assert await next_workers(listings) == {"worker"}
+
+    async def test_a_worker_writes_its_record_again_whatever_another_client_does_to_it(self, store, etcd, caplog):
+        def stored():
+            entries = json.loads(etcd.ctl("get", "--prefix", "/warmroute/", "-w", "json")).get("kvs", [])
+            return [(entry["key"], entry["value"], entry.get("lease")) for entry in entries]
+
+        async with registered(store, "worker"):
+            written, (model_key, service_key) = stored(), etcd.keys()
+            copy = etcd.ctl("get", "--print-value-only", model_key).strip()
+            damages = [("del", model_key), ("del", service_key), ("put", model_key, "junk"), ("put", model_key, copy)]
+
+            for damage in damages:
+                etcd.ctl(*damage)
+                await asyncio.to_thread(wait_until, lambda: stored() == written, f"the record after {damage}")
+
+        assert caplog.text.count("writing it again") == len(damages)
+        assert etcd.keys() == []
 
 
 async def workers_become(listings, expected):
@@ -154,3 +171,31 @@ def test_a_wrong_password_is_named_without_being_shown_and_a_corrected_one_is_pi
 
     wait_until(lambda: total(frontend.url(), "warmroute_workers") == 1, "the worker")
     assert "hunter" not in frontend.stderr + worker.stderr
+
+
+async def test_certificates_imply_tls_for_an_endpoint_with_no_scheme(guarded, etcd):
+    (guarded / "password").write_text("hunter2")
+    store = EtcdStore(parse_etcd_endpoints(f"127.0.0.1:{etcd.port}"), guarded)
+
+    async with asyncio.timeout(20), registered(store, "worker"), watching(store) as listings:
+        assert await next_workers(listings) == {"worker"}
+
+
+async def test_tls_stays_on_while_the_certificates_are_missing(guarded):
+    (guarded / "password").write_text("hunter2")
+    first_byte = asyncio.Queue()
+
+    async def listen(reader, writer):
+        first_byte.put_nowait(await reader.read(1))
+        writer.close()
+
+    async with await asyncio.start_server(listen, "127.0.0.1") as server:
+        store = EtcdStore(parse_etcd_endpoints(f"127.0.0.1:{server.sockets[0].getsockname()[1]}"), guarded)
+        for name in ("ca.crt", "tls.crt", "tls.key"):
+            (guarded / name).unlink()
+        holding = asyncio.create_task(store.hold({}, print))
+
+        # The type of a TLS handshake record. HTTP/2 in clear begins with a P.
+        assert await asyncio.wait_for(first_byte.get(), 20) == b"\x16"
+        holding.cancel()
+        await asyncio.wait([holding])

@@ -13,7 +13,7 @@ from typing import Any
 import aetcd
 import grpc
 
-from warmroute.discovery.etcd_credentials import EtcdCredentials, read_credentials
+from warmroute.discovery.etcd_credentials import EtcdCredentials, read_credentials, with_tls_where_asked
 from warmroute.discovery.store import LEASE_TTL_S
 from warmroute.protocol.endpoints import Endpoint
 from warmroute.protocol.errors import SetupError, first_line
@@ -34,13 +34,14 @@ _ERRORS = (aetcd.exceptions.ClientError, aetcd.rpc.AioRpcError, TimeoutError, Se
 
 
 class EtcdStore:
+    """Keeps entries in etcd under a lease, and watches those of other processes."""
+
     def __init__(
         self, endpoints: Sequence[Endpoint], credentials: Path | None = None, *, lease_ttl_s: int = LEASE_TTL_S
     ) -> None:
         # To fail at the start. Each connection reads them again, and so picks up renewed ones.
-        read_credentials(credentials)
+        self._endpoints = with_tls_where_asked(endpoints, read_credentials(credentials))
         self._credentials = credentials
-        self._endpoints = endpoints
         self._lease_ttl_s = lease_ttl_s
 
     async def hold(self, entries: Mapping[str, bytes], on_stored: Callable[[], None]) -> None:
@@ -50,11 +51,10 @@ class EtcdStore:
                 async with attempts.next_client() as client:
                     lease = await client.lease(self._lease_ttl_s)
                     try:
-                        puts = [client.transactions.put(k.encode(), v, lease=lease.id) for k, v in entries.items()]
-                        await client.transaction(compare=[], success=puts, failure=[])
+                        await _put(client, entries, lease)
                         attempts.succeeded()
                         on_stored()
-                        await self._renew_while_alive(lease)
+                        await self._keep_while_lease_lives(client, entries, lease)
                     except asyncio.CancelledError:
                         with suppress(*_ERRORS):
                             await lease.revoke()
@@ -63,10 +63,17 @@ class EtcdStore:
             except _ERRORS as error:
                 await attempts.failed(error)
 
-    async def _renew_while_alive(self, lease: Any) -> None:
-        # Renewing a lease that is gone does not raise.
-        while (reply := await lease.refresh()) and reply.TTL > 0:
+    async def _keep_while_lease_lives(self, client: Any, entries: Mapping[str, bytes], lease: Any) -> None:
+        while True:
             await asyncio.sleep(self._lease_ttl_s / 4)
+            # Before the renewal, so that keys that went with their lease are not taken for deleted ones.
+            lost_key = await _find_lost_key(client, entries, lease)
+            # Renewing a lease that is gone does not raise.
+            if not (reply := await lease.refresh()) or reply.TTL <= 0:
+                return
+            if lost_key:
+                report(Incident.RECORD_LOST, "{key} was deleted or changed in etcd: writing it again", key=lost_key)
+                await _put(client, entries, lease)
 
     async def watch(self, prefix: str) -> AsyncIterator[Mapping[str, bytes]]:
         attempts = _Attempts(self._endpoints, self._credentials)
@@ -89,6 +96,20 @@ class EtcdStore:
                         yield dict(entries)
             except _ERRORS as error:
                 await attempts.failed(error)
+
+
+async def _put(client: Any, entries: Mapping[str, bytes], lease: Any) -> None:
+    puts = [client.transactions.put(key.encode(), value, lease=lease.id) for key, value in entries.items()]
+    await client.transaction(compare=[], success=puts, failure=[])
+
+
+async def _find_lost_key(client: Any, entries: Mapping[str, bytes], lease: Any) -> str | None:
+    """A copy that is not under our lease counts as lost too, since it would outlive the worker."""
+    for key, value in entries.items():
+        stored = await client.get(key.encode())
+        if stored is None or (stored.value, stored.lease) != (value, lease.id):
+            return key
+    return None
 
 
 async def _next_change(changes: AsyncIterator[Any], client: Any, prefix: str) -> Any:
@@ -128,12 +149,15 @@ class _Attempts:
 
     def __init__(self, endpoints: Sequence[Endpoint], credentials: Path | None) -> None:
         self._credentials = credentials
-        self._names = ", ".join(map(str, endpoints))
-        self._rotation = itertools.cycle(endpoints)
+        self._endpoints = endpoints
+        self._turns = itertools.cycle(range(len(endpoints)))
         self._failures = 0
 
     def next_client(self) -> Any:
-        return _connect(next(self._rotation), read_credentials(self._credentials))
+        credentials = read_credentials(self._credentials)
+        # TLS stays on from then on, so a certificate that is missing during its renewal does not expose the password.
+        self._endpoints = with_tls_where_asked(self._endpoints, credentials)
+        return _connect(self._endpoints[next(self._turns)], credentials)
 
     def succeeded(self) -> None:
         if self._failures:
@@ -148,6 +172,7 @@ class _Attempts:
             if self._credentials or not isinstance(error, _UNREACHABLE):
                 remedy = "check --etcd and --etcd-credentials"
             message = "cannot reach etcd at {endpoints} ({cause}): {remedy}; retrying"
-            report(Incident.ETCD_UNREACHABLE, message, endpoints=self._names, cause=cause, remedy=remedy)
+            names = ", ".join(map(str, self._endpoints))
+            report(Incident.ETCD_UNREACHABLE, message, endpoints=names, cause=cause, remedy=remedy)
         self._failures += 1
         await asyncio.sleep(random.uniform(0.5, 1) * min(_MAX_RETRY_DELAY_S, 0.25 * self._failures))

@@ -10,8 +10,11 @@ _ETCD_PORT = 2379
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A host, a port and how to speak to them."""
+
     host: str
     port: int
+    # Empty where the user wrote none. It has to stay so on its way to a pod, whose credentials decide on TLS.
     scheme: str = "http"
 
     @property
@@ -19,7 +22,8 @@ class Endpoint:
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.url_host}:{self.port}"
+        address = f"{self.url_host}:{self.port}"
+        return f"{self.scheme}://{address}" if self.scheme else address
 
 
 def parse_etcd_endpoints(urls: str) -> list[Endpoint]:
@@ -30,8 +34,8 @@ def _parse(url: str) -> Endpoint:
     if "@" in url:
         raise SetupError("--etcd has a password in it, which others could read: use --etcd-credentials")
     try:
-        parts = urlsplit(url if "//" in url else f"http://{url}")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.path in ("", "/"):
+        parts = urlsplit(url if "//" in url else f"//{url}")
+        if parts.scheme in ("", "http", "https") and parts.hostname and parts.path in ("", "/"):
             return Endpoint(parts.hostname, parts.port or _ETCD_PORT, parts.scheme)
     except ValueError:
         pass
