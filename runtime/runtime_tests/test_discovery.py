@@ -66,7 +66,7 @@ def test_the_stored_format_is_stable():
     [
         (PATH, STORED.replace(b"10.0.0.7", b"10.0.0.8"), "signed with another"),
         (PATH.replace("ns", "other"), STORED, "signed with another"),
-        (PATH, STORED.replace(b'"version":1', b'"version":3'), "format version 3"),
+        (PATH, STORED.replace(b'"version":1', b'"version":2'), "format version 2"),
         (PATH, b"\xff", "malformed"),
     ],
 )
@@ -75,13 +75,13 @@ def test_a_record_that_was_changed_or_moved_is_refused(path, value, words):
         read_model_record(path, value, b"key")
 
 
-def test_a_record_of_the_next_release_is_read():
+def test_a_record_with_a_field_that_this_release_lacks_is_read():
     class Next(ModelRecord):
         zone: str = ""
 
     stored = entries(PoolName.parse("ns.worker"), Next(*astuple(RECORD), "eu"), b"key")[PATH]
 
-    assert read_model_record(PATH, stored.replace(b'"version":1', b'"version":2'), b"key") == RECORD
+    assert read_model_record(PATH, stored, b"key") == RECORD
 
 
 def test_a_single_word_is_a_component():

@@ -2,32 +2,15 @@
 
 import asyncio
 import threading
-from urllib.parse import urlsplit
 
 import pytest
 from msgspec.structs import replace
 
 from runtime_tests.chats import HELLO, tool
+from runtime_tests.sockets import HEAD, talk
 from runtime_tests.stack import CARD, Puppet, Stack, events, sim, text_of, until
-from warmroute.cli import connections
 from warmroute.frontend import fleet
 from warmroute.text.tokenizer import Tokenizer
-
-HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\n"
-
-
-async def talk(stack, *pieces):
-    """All that the server says until it closes the connection."""
-    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(stack.url).port)
-    heard = asyncio.create_task(reader.read())
-    for piece in pieces:
-        if not heard.done():
-            writer.write(piece)
-            await asyncio.wait([heard], timeout=0.01)
-    try:
-        return await heard
-    finally:
-        writer.close()
 
 
 @pytest.mark.parametrize(("route", "renders_chats"), [("complete", False), ("chat", False), ("chat", True)])
@@ -116,24 +99,3 @@ async def test_a_body_that_is_announced_as_too_large_is_refused_before_it_is_sen
 async def test_a_body_that_does_not_arrive_gets_408():
     async with Stack(body_wait_s=0.05) as stack:
         assert b" 408 " in await talk(stack, HEAD + b"content-length: 10\r\n\r\n{")
-
-
-async def test_headers_without_end_are_refused(stack):
-    assert b"headers are over" in await talk(stack, HEAD, b"a: ", *[b"x" * 30_000] * 10)
-
-
-@pytest.mark.parametrize(
-    ("pieces", "answers"), [([], 0), ([HEAD, *[b"a: b\r\n"] * 2000], 0), ([b"GET /health HTTP/1.1\r\n\r\n", HEAD], 1)]
-)
-async def test_a_connection_that_brings_no_whole_request_is_closed(stack, monkeypatch, pieces, answers):
-    monkeypatch.setattr(connections, "IDLE_S", 0.1)
-
-    async with asyncio.timeout(10):
-        assert (await talk(stack, *pieces)).count(b"HTTP/1.1 200") == answers
-
-
-async def test_a_request_that_takes_long_is_not_idle(stack, monkeypatch):
-    monkeypatch.setattr(connections, "IDLE_S", 0.1)
-    await stack.add_worker(sim("--step-ms=20"))
-
-    assert (await stack.complete(max_tokens=12)).json()["usage"]["completion_tokens"] == 12

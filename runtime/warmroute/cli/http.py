@@ -4,17 +4,23 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
-from warmroute.cli.connections import IDLE_S, BoundedConnection, drop_stalled_readers
+from warmroute.cli.connections import IDLE_S, BoundedConnection, ConnectionLimit, connection_cap, drop_stalled_readers
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+    """uvicorn on a socket that is already open, with our bounds on connections and without its signal handlers."""
+
+    def __init__(self, app: FastAPI, listener: socket.socket, *, is_admin: bool = False) -> None:
+        """An admin port has a small share of the process's descriptors, which the API's port cannot take."""
+        connection: Any = partial(BoundedConnection, ConnectionLimit(connection_cap(is_admin=is_admin)))
         config = uvicorn.Config(
-            app, http=BoundedConnection, ws="none", lifespan="off", log_config=None, access_log=False,
+            app, http=connection, ws="none", lifespan="off", log_config=None, access_log=False,
             timeout_keep_alive=IDLE_S, proxy_headers=False, server_header=False,
         )  # fmt: skip
         super().__init__(config)

@@ -71,7 +71,13 @@ def prepare_job(wiring: Wiring, arguments: argparse.Namespace) -> Job:
         raise SetupError("--params cannot set n, messages or model: leave them out")
     if wiring.input.startswith("batch:"):
         path = Path(wiring.input.removeprefix("batch:")).expanduser()
-        return BatchJob(path, arguments.batch_output, arguments.concurrency or _DEFAULT_CONCURRENCY)
+        settings = {
+            "out=": wiring.output,
+            "--model": arguments.model,
+            "--params": arguments.params or {},
+            "the engine's arguments": arguments.engine_args,
+        }
+        return BatchJob(path, arguments.batch_output, arguments.concurrency or _DEFAULT_CONCURRENCY, settings)
     return TextJob() if wiring.input == "text" else StdinJob()
 
 

@@ -1,11 +1,11 @@
 """Builds a model card, from a tokenizer that transformers has loaded or from a model's files."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from warmroute.engines.model_files import fetch_model, model_source
+from warmroute.engines.generation_config import read_generation_config
+from warmroute.engines.model_files import fetch_model, model_source, read_json, read_text
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import SetupError, first_line
 from warmroute.text.tokenizer import Tokenizer
@@ -38,18 +38,22 @@ def card_from_tokenizer(
 
 
 def card_from_files(model: str, revision: str | None, context_tokens: int | None) -> ModelCard:
-    folder = fetch_model(model, revision, weights=False)
-    tokenizer_json = _read(folder / "tokenizer.json")
+    return card_from_folder(model, fetch_model(model, revision, weights=False), context_tokens)
+
+
+def card_from_folder(model: str, folder: Path, context_tokens: int | None) -> ModelCard:
+    """`folder` comes from `fetch_model`."""
+    tokenizer_json = read_text(folder / "tokenizer.json")
     if tokenizer_json is None:
         raise SetupError(f"the model {model} has no tokenizer.json: use one that has")
     try:
         tokenizer = Tokenizer(tokenizer_json)
     except Exception as error:
         raise SetupError(f"cannot read {folder / 'tokenizer.json'} ({first_line(error)}): fetch it again") from None
-    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-    config = _read_json(folder / "config.json")
+    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    config = read_json(folder / "config.json")
     config |= config.get("text_config") or {}
-    generation = _read_json(folder / "generation_config.json") or config
+    generation = read_generation_config(folder)
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
         for name in _SPECIAL_TOKENS
@@ -59,7 +63,7 @@ def card_from_files(model: str, revision: str | None, context_tokens: int | None
     return ModelCard(
         source=model_source(model, folder),
         tokenizer_json=tokenizer_json,
-        chat_template=_read(folder / "chat_template.jinja") or _template(settings.get("chat_template"), "default"),
+        chat_template=read_text(folder / "chat_template.jinja") or _template(settings.get("chat_template"), "default"),
         special_tokens=special_tokens,
         eos_token_ids=_eos_ids(tokenizer.token_id(special_tokens.get("eos_token", "")), generation.get("eos_token_id")),
         context_tokens=context_tokens or stated_context or DEFAULT_CONTEXT_TOKENS,
@@ -78,19 +82,3 @@ def _template(templates: Any, name: str) -> str | None:
 def _eos_ids(tokenizer_eos: int | None, generation_eos: object) -> tuple[int, ...]:
     others = generation_eos if isinstance(generation_eos, list) else [generation_eos]
     return tuple(sorted({token for token in (tokenizer_eos, *others) if isinstance(token, int)}))
-
-
-def _read(path: Path) -> str | None:
-    try:
-        return path.read_text("utf-8-sig")
-    except FileNotFoundError:
-        return None
-    except (OSError, UnicodeDecodeError) as error:
-        raise SetupError(f"cannot read {path} ({first_line(error)}): check its permissions and encoding") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_read(path) or "{}"))
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{path} is not a JSON object ({first_line(error)}): correct it or fetch it again") from None

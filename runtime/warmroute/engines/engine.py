@@ -2,11 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Protocol
 
 from warmroute.engines.chunks import Chunk
+from warmroute.engines.resuming import is_seeded, reads_own_answer
 from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Details, FinishReason, Scores
@@ -15,6 +17,10 @@ from warmroute.protocol.frames import Load
 from warmroute.protocol.kv_events import KvEvent
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import HitCounter
+
+if TYPE_CHECKING:
+    # Its HTTP client takes megabytes, which only an engine that takes media has to pay.
+    from warmroute.engines.media import MediaGuard
 
 Publish = Callable[[Sequence[KvEvent]], None]
 
@@ -73,10 +79,23 @@ class Engine(ABC):
     chats: ChatReader | None = None
     # From an engine that counts the hits of all its clients, in place of the worker's count of its own.
     hits: HitCounter | None = None
+    # For an engine that would fetch the URLs in a chat. The worker then fetches them in its place.
+    media_guard: "MediaGuard | None" = None
+    # What it uses where a request's `Sampling` has None.
+    sampling_defaults: Mapping[str, Any] = MappingProxyType({})
+    # Its random numbers depend on the seed and on a token's place in the context, and not on where the prompt ends.
+    seeds_by_position = False
 
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         """New tokens as they come. Closing the generator cancels the request. Stop strings are not its concern."""
+
+    def can_resume(self, request: TokenRequest) -> bool:
+        """Whether it would follow the same sampling rules from the middle of this request's answer."""
+        sampling = request.sampling.with_defaults(self.sampling_defaults)
+        # A client that did not choose the seed would rather have its answer than a way to repeat it.
+        loses_seed = is_seeded(sampling) and not (self.seeds_by_position or request.is_seed_picked)
+        return not (loses_seed or reads_own_answer(sampling))
 
     def chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None] | None:
         """For a card that `answers_chats`. None leaves the request to `generate`, whose streams can move."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import sys
 import traceback
 import types
@@ -17,21 +18,26 @@ from warmroute.engines.flags import EngineFlags
 from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import Fault, RequestError, SetupError, first_line
 
+_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class _Info(msgspec.Struct, forbid_unknown_fields=True):
+class _Info(msgspec.Struct):
+    """What a file says of itself in ENGINE_INFO."""
+
     block_size: _Positive = 16
     total_blocks: _Positive = 65_536
     max_running: _Positive = 256
+    # It keeps apart what it caches for requests with different salts, or it caches nothing.
+    takes_cache_salt: bool = False
 
 
-def read_flags(kind: str, settings: EngineSettings) -> Any:
-    """Those that warmroute needs too. The file gets them all."""
+def file_flags(kind: str) -> EngineFlags:
+    """A parser of those that warmroute needs too. The file gets them all."""
     parser = EngineFlags(kind)
     parser.add_argument("--tensor-parallel-size", default="1")
-    return parser.read(settings.args, is_complete=False)
+    return parser
 
 
 class EngineFile:
@@ -57,15 +63,22 @@ class EngineFile:
             raise SetupError(
                 f"{path.name} has no async generator generate: define `async def generate(request)` with a yield"
             )
+        self._info = self._read_info()
+        self.takes_cache_salt = self._info.takes_cache_salt
 
     def info(self, *, has_kv_events: bool) -> EngineInfo:
+        return EngineInfo(self._info.block_size, self._info.total_blocks, self._info.max_running, has_kv_events)
+
+    def _read_info(self) -> _Info:
+        given, known = getattr(self.module, "ENGINE_INFO", {}), ", ".join(_Info.__struct_fields__)
         try:
-            info = msgspec.convert(getattr(self.module, "ENGINE_INFO", {}), _Info)
+            info = msgspec.convert(given, _Info)
         except msgspec.ValidationError as error:
-            raise SetupError(
-                f"ENGINE_INFO in {self.name} is wrong ({error}): it takes block_size, total_blocks and max_running"
-            ) from None
-        return EngineInfo(info.block_size, info.total_blocks, info.max_running, has_kv_events)
+            raise SetupError(f"ENGINE_INFO in {self.name} is wrong ({error}): it takes {known}") from None
+        # The file may be written for a later release too.
+        if unknown := [repr(key) for key in given if key not in _Info.__struct_fields__]:
+            _log.warning("ignoring %s in the ENGINE_INFO of %s, which takes %s", ", ".join(unknown), self.name, known)
+        return info
 
     async def generate(self, request: dict[str, Any], shape: type[_T]) -> AsyncGenerator[_T, None]:
         """A fault of the file's fails this request alone."""

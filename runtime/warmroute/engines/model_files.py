@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from warmroute.engines.fingerprint import fingerprint
 from warmroute.protocol.errors import SetupError, first_line
@@ -68,3 +70,20 @@ def check_links(folder: Path) -> None:
 def model_source(model: str, folder: Path) -> str:
     """Names the weights: a hub model by its id and commit, and local files by their contents, wherever they lie."""
     return f"files@{fingerprint(Path(model))}" if Path(model).exists() else f"{model}@{folder.name}"
+
+
+def read_text(path: Path) -> str | None:
+    """None for a file that the model does not have."""
+    try:
+        return path.read_text("utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"cannot read {path} ({first_line(error)}): check its permissions and encoding") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(path) or "{}"))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path} is not a JSON object ({first_line(error)}): correct it or fetch it again") from None

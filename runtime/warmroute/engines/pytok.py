@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from warmroute.engines.cards import card_from_files
+from warmroute.engines.cards import card_from_folder
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
-from warmroute.engines.engine_file import EngineFile, read_flags
+from warmroute.engines.engine_file import EngineFile, file_flags
+from warmroute.engines.fingerprint import unchanged_while_loading
+from warmroute.engines.generation_config import add_generation_flags, generation_defaults
+from warmroute.engines.model_files import fetch_model
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
 from warmroute.protocol.deltas import FinishReason, Score
 from warmroute.protocol.errors import RequestError
@@ -38,15 +42,26 @@ class _Yield(msgspec.Struct):
 
 class PytokEngine(Engine):
     def __init__(self, path: Path, model: str, settings: EngineSettings) -> None:
-        flags = read_flags("pytok", settings)
-        self.card = card_from_files(model, flags.revision, flags.max_model_len)
+        parser = file_flags("pytok")
+        add_generation_flags(parser)
+        flags = parser.read(settings.args, is_complete=False)
+        folder = fetch_model(model, flags.revision, weights=False)
+        defaults = generation_defaults(folder, flags)
+        self.sampling_defaults = defaults.sampling
+        # The file may load the weights that the card names.
+        with unchanged_while_loading(model):
+            card = defaults.apply(card_from_folder(model, folder, flags.max_model_len))
+            self._file = EngineFile(path, settings, flags.tensor_parallel_size)
+        self.card = replace(card, takes_cache_salt=self._file.takes_cache_salt)
         self._digest = self.card.digest()
-        self._file = EngineFile(path, settings, flags.tensor_parallel_size)
         self._kv_events: Any = getattr(self._file.module, "kv_events", None)
         self.info = self._file.info(has_kv_events=self._kv_events is not None)
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
-        refuse_unsupported("pytok", [("logit_bias", request.sampling.logit_bias), ("cache_salt", request.cache_salt)])
+        refuse_unsupported("pytok", [("logit_bias", request.sampling.logit_bias)])
+        if request.cache_salt and not self.card.takes_cache_salt:
+            message = f"{self._file.name} does not have takes_cache_salt in its ENGINE_INFO: leave cache_salt out"
+            raise RequestError(message, param="cache_salt")
         refuse_constraints("pytok", request)
         scoring = request.scoring
         refuse_scoring("pytok", request.prompt_scoring, scoring if scoring and scoring.top_tokens else None)
@@ -71,14 +86,15 @@ class PytokEngine(Engine):
         await asyncio.Future()
 
     def _as_dict(self, request: TokenRequest) -> dict[str, Any]:
-        stopping = request.stopping
-        sampling = {name: getattr(request.sampling, name) for name in _SAMPLING_OPTIONS}
+        stopping, chosen = request.stopping, request.sampling.with_defaults(self.sampling_defaults)
+        sampling = {name: getattr(chosen, name) for name in _SAMPLING_OPTIONS}
         return {
             # A copy, since a file may add to it.
             "token_ids": list(request.token_ids),
             "eos_token_ids": list(self.card.eos_token_ids),
             "mdc_sum": self._digest,
             "annotations": [],
+            "cache_salt": request.cache_salt,
             "stop_conditions": {
                 "max_tokens": stopping.max_tokens,
                 "stop": list(stopping.stop) or None,

@@ -19,13 +19,12 @@ def refuse_constraints(engine: str, request: TokenRequest) -> None:
         message = f"the {engine} engine cannot constrain an answer, which {constraint.param} needs: use the vllm engine"
         raise RequestError(message, param=constraint.param)
     sampling = request.sampling
-    has_budget = sampling.thinking_token_budget not in (None, -1)
     refuse_unsupported(
         engine,
         [
             ("allowed_token_ids", sampling.allowed_token_ids),
             ("bad_words", sampling.bad_words),
-            ("thinking_token_budget", has_budget),
+            ("thinking_token_budget", sampling.has_thinking_budget),
         ],
     )
 

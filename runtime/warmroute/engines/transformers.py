@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 
 from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
@@ -78,6 +79,7 @@ class TransformersEngine(Engine):
             generation=self._defaults.to_diff_dict(),
             context_tokens=context,
         )
+        self.card = replace(self.card, takes_cache_salt=False)
         self._request_ids = itertools.count()
         self._cached_tokens: dict[str, int] = {}
         try:

@@ -22,6 +22,8 @@ MAX_JSON_OBJECTS = 1 << 17
 # Each choice takes its own copy of the prompt to a worker, and of its echo to the client.
 MAX_ORDER_BYTES = 64 << 20
 MAX_REQUEST_ID_CHARS = 256
+# To one HTTP port. It is more streams than one frontend's core can feed.
+MAX_CONNECTIONS = 16_384
 # How long a client may take none of an answer that is waiting for it.
 STALLED_READER_S = 300
 

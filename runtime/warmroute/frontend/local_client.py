@@ -33,7 +33,7 @@ class LocalClient:
     async def wait_for_worker(self, tell: Callable[[str], None]) -> ServedModel:
         """`tell` gets a line if that takes a while."""
         for polls in itertools.count():
-            served = [name for name, model in self._fleet.models.items() if model.workers()]
+            served = [name for name, model in self._fleet.names.items() if model.workers()]
             if served and (self._name is None or self._name in served):
                 break
             if polls == _PATIENT_POLLS:
@@ -45,7 +45,15 @@ class LocalClient:
             raise RequestError(
                 f"the pool has several models: choose {' or '.join(sorted(self._fleet.models))} with --name"
             )
-        return self._fleet.find_model(self._name)
+        model = self._fleet.find_model(self._name)
+        # Another model may join the pool in the middle of the job.
+        self._name = model.name
+        return model
+
+    @property
+    def model_name(self) -> str:
+        """Once `wait_for_worker` has returned."""
+        return self._fleet.find_model(self._name).name
 
     async def whole(self, fields: Mapping[str, Any]) -> Json:
         exchange, answer_format = await self._open({**fields, "stream": False})
@@ -71,7 +79,7 @@ class LocalClient:
             raise RequestError("the text is not valid Unicode: save it as UTF-8") from None
         body = await sized_call(len(raw), lambda: ChatBody.parse(raw))
         model, request_id = self._fleet.find_model(self._name), secrets.token_hex(16)
-        exchange = Exchange(model, body, len(raw), request_id, ANONYMOUS)
+        exchange = Exchange(model, body, len(raw), request_id, ANONYMOUS, is_local=True)
         return exchange, ChatFormat(body, exchange, model.name, request_id)
 
 

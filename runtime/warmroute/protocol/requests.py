@@ -1,7 +1,7 @@
 """One choice of a client's request, as a worker gets it."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -28,6 +28,14 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+
+    @property
+    def has_thinking_budget(self) -> bool:
+        return self.thinking_token_budget not in (None, -1)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Fills in what the client has left to the engine."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 class Stopping(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -80,6 +88,10 @@ class TokenRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     scoring: Scoring | None = None
     prompt_scoring: Scoring | None = None
     chat: Chat | None = None
+    # The frontend chose the seed, and not the client.
+    is_seed_picked: bool = False
+    # The worker sets this for a stream that has moved: so many of the last `token_ids` are the answer so far.
+    resumed_tokens: int = 0
 
     @property
     def prompt_tokens(self) -> int:

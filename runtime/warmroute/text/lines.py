@@ -6,7 +6,7 @@ import codecs
 def decode_text(raw: bytes) -> str:
     """UTF-8, or UTF-16 with its mark, as PowerShell writes it. Bytes that are neither become lone surrogates."""
     if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return raw.decode("utf-16", "replace")
+        return raw[: len(raw) // 2 * 2].decode("utf-16", "surrogatepass") + "\udcff" * (len(raw) % 2)
     return raw.decode("utf-8-sig", "surrogateescape")
 
 

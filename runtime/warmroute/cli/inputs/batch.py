@@ -1,112 +1,71 @@
 """`in=batch:FILE`: each line of a JSON Lines file is a question. The answers go to a file, in the same order."""
 
 import asyncio
-import fcntl
-import json
-import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TextIO
 
+from warmroute.cli.inputs.batch_lines import BatchLine, read_lines
+from warmroute.cli.inputs.batch_output import choose_output
 from warmroute.cli.terminal import say
 from warmroute.frontend.local_client import Json, LocalClient
-from warmroute.protocol.errors import RequestError, SetupError, first_line
-from warmroute.text.lines import decode_text, numbered_lines
+from warmroute.protocol.errors import RequestError, SetupError, first_line, first_of
 
-_SHAPE = 'a JSON object such as {"text": "Hello"}'
 _TERMINAL_PROGRESS_S, _LOG_PROGRESS_S = 0.25, 10
-# How far answers may run ahead of a slow line, as a multiple of the concurrency. A killed process loses these.
-_AHEAD_FACTOR = 16
-# Of an earlier run, whose output is the input now.
-_RESULT_KEYS = {
-    "response",
-    "reasoning",
-    "tool_calls",
-    "tokens_in",
-    "tokens_out",
-    "elapsed_ms",
-    "finish_reason",
-    "error",
-}
 
 
 class BatchJob:
-    def __init__(self, path: Path, output: Path | None, concurrency: int) -> None:
-        self._lines = _read_lines(path)
-        self._output = output or path.with_name("output.jsonl")
+    """Answers the lines of a file that no earlier run of the same command has answered."""
+
+    def __init__(self, path: Path, output: Path | None, concurrency: int, settings: Mapping[str, object]) -> None:
+        """A run goes on with an earlier one's results only if their `settings` are equal."""
+        self._lines = read_lines(path)
+        self._output_path = output or path.with_name("output.jsonl")
+        try:
+            self._output = choose_output(self._output_path, path, self._lines, settings)
+        except OSError as error:
+            raise SetupError(f"cannot write {self._output_path} ({error.strerror}): change --output") from None
         self._concurrency = concurrency
-        # Results that wait for an earlier line's.
-        self._waiting: dict[int, Json] = {}
-        self._written = self._failed = self._tokens_out = 0
-        # Creating it now would leave an empty file behind a model that fails to load.
-        self._check_output()
-        if not os.access(self._output if self._output.exists() else self._output.parent, os.W_OK):
-            raise SetupError(f"cannot write {self._output}: name a file in a folder that exists with --output")
+        self._done = self._failed = self._tokens_out = 0
 
     async def run(self, client: LocalClient) -> None:
-        file, started, places = self._open_output(), time.monotonic(), iter(range(len(self._lines)))
         try:
-            with file:
-                await self._answer_all(client, places, file, started)
+            await self._write_results(client)
         except* OSError as errors:
-            raise SetupError(f"cannot write {self._output}: {first_line(errors.exceptions[0])}") from None
-        finally:
-            print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
-            say(f"{self._progress(started)}. The results are in {self._output}")
+            remedy = "mend that, and run the same command to go on" if self._output.can_resume else "change --output"
+            raise SetupError(f"cannot write {self._output_path} ({first_line(first_of(errors))}): {remedy}") from None
         if self._failed:
-            raise SetupError(f"{self._failed} of {len(self._lines)} lines failed: each has an error in {self._output}")
+            message = f"{self._failed} of {len(self._lines)} lines failed: each has an error in {self._output_path}"
+            raise SetupError(message)
 
     def take_interrupt(self) -> bool:
         return False
 
-    def _check_output(self) -> None:
-        if self._output.is_dir() or (self._output.is_file() and self._output.stat().st_size):
-            raise SetupError(f"{self._output} already exists: move it away, or name another file with --output")
-
-    def _open_output(self) -> TextIO:
-        self._check_output()
-        try:
-            file = self._output.open("a", encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise SetupError(f"cannot write {self._output} ({error.strerror}): name another with --output") from None
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another batch is writing {self._output}: name another file with --output") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        return file
-
-    async def _answer_all(self, client: LocalClient, places: Iterator[int], file: TextIO, started: float) -> None:
-        async def keep_answering() -> None:
-            for place in places:
-                while place - self._written >= _AHEAD_FACTOR * self._concurrency:
-                    await has_written.wait()
-                self._waiting[place] = result = await _answer(client, *self._lines[place])
-                self._failed += "error" in result
-                self._tokens_out += result["tokens_out"]
-                while self._written in self._waiting:
-                    self._write(file, self._written)
-                has_written.set()
-                has_written.clear()
-
-        has_written = asyncio.Event()
-        reporting = asyncio.create_task(self._keep_reporting(started))
-        try:
+    async def _write_results(self, client: LocalClient) -> None:
+        with ExitStack() as cleanup:
+            # Reading a large earlier output would keep the loop from its workers for long enough to lose them.
+            answered = await asyncio.to_thread(cleanup.enter_context, self._output.writing(client.model_name))
+            if answered:
+                say(f"Going on after the {len(answered)} lines that {self._output_path} has")
+            self._done, started = len(answered), time.monotonic()
+            places = (place for place in range(len(self._lines)) if place not in answered)
+            cleanup.callback(self._say_how_far, started)
+            cleanup.callback(asyncio.create_task(self._keep_reporting(started)).cancel)
             async with asyncio.TaskGroup() as tasks:
                 for _ in range(min(self._concurrency, len(self._lines))):
-                    tasks.create_task(keep_answering())
-        finally:
-            reporting.cancel()
-            # After an interrupt, what has been paid for is kept, though lines before it are missing.
-            for place in sorted(self._waiting):
-                self._write(file, place)
+                    tasks.create_task(self._keep_answering(client, places))
 
-    def _write(self, file: TextIO, place: int) -> None:
-        print(json.dumps(self._waiting.pop(place), ensure_ascii=False), file=file, flush=True)
-        self._written += 1
+    async def _keep_answering(self, client: LocalClient, places: Iterator[int]) -> None:
+        for place in places:
+            line, started = self._lines[place], time.monotonic()
+            response, fields = await _answer(client, line)
+            fields["elapsed_ms"] = round((time.monotonic() - started) * 1000)
+            self._output.add(place, line.result(response, fields), has_failed=response is None)
+            self._done += 1
+            self._failed += response is None
+            self._tokens_out += fields["tokens_out"]
 
     async def _keep_reporting(self, started: float) -> None:
         while True:
@@ -116,51 +75,32 @@ class BatchJob:
             else:
                 say(self._progress(started))
 
+    def _say_how_far(self, started: float) -> None:
+        print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
+        can_go_on = self._output.can_resume and self._done - self._failed < len(self._lines)
+        hint = ", and the same command asks the unanswered lines again" * can_go_on
+        say(f"{self._progress(started)}. The results are in {self._output_path}{hint}")
+
     def _progress(self, started: float) -> str:
-        seconds, done = time.monotonic() - started, self._written + len(self._waiting)
+        seconds = time.monotonic() - started
         failed = f", {self._failed} failed" if self._failed else ""
         pace = f"{seconds:.0f} s at {self._tokens_out / seconds:.0f} tokens/s"
-        return f"{done} of {len(self._lines)} lines{failed}, in {pace}"
+        return f"{self._done} of {len(self._lines)} lines{failed}, in {pace}"
 
 
-def _read_lines(path: Path) -> list[tuple[int, str]]:
+async def _answer(client: LocalClient, line: BatchLine) -> tuple[str | None, Json]:
+    """The response, which is None for a line that has failed, and the result's other fields."""
     try:
-        text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {path} ({error.strerror}): give a JSON Lines file after batch:") from None
-    lines = numbered_lines(text)
-    if "\0" in text[:1000] or not any(line.startswith("{") and line.endswith("}") for _, line in lines):
-        raise SetupError(f"{path} has no line that is {_SHAPE}: give JSON Lines, unpacked, with one object a line")
-    return lines
-
-
-async def _answer(client: LocalClient, number: int, line: str) -> Json:
-    started, kept = time.monotonic(), {"text": line}
-    result: Json = {"response": None, "tokens_in": 0, "tokens_out": 0, "finish_reason": "error"}
-    try:
-        kept = {key: value for key, value in _parse(line).items() if key not in _RESULT_KEYS}
-        if not isinstance(kept.get("text"), str):
-            raise RequestError(f"the line has no text: it must be {_SHAPE}")
-        answer = await client.whole({"messages": [{"role": "user", "content": kept["text"]}]})
+        if line.problem:
+            raise RequestError(line.problem)
+        answer = await client.whole({"messages": [{"role": "user", "content": line.text}]})
     except RequestError as error:
-        result["error"] = f"line {number}: {error}"
-    else:
-        (choice,), usage = answer["choices"], answer["usage"]
-        result = {
-            "response": choice["message"]["content"] or "",
-            **{key: value for key in ("reasoning", "tool_calls") if (value := choice["message"].get(key))},
-            "tokens_in": usage["prompt_tokens"],
-            "tokens_out": usage["completion_tokens"],
-            "finish_reason": choice["finish_reason"],
-        }
-    return kept | result | {"elapsed_ms": round((time.monotonic() - started) * 1000)}
-
-
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"it is not JSON ({getattr(error, 'msg', 'too large')}): it must be {_SHAPE}") from None
-    if not isinstance(fields, dict):
-        raise RequestError(f"it is no object: it must be {_SHAPE}")
-    return fields
+        failure = {"finish_reason": "error", "error": f"line {line.number}: {error}"}
+        return None, {"tokens_in": 0, "tokens_out": 0, **failure}
+    (choice,), usage = answer["choices"], answer["usage"]
+    return choice["message"]["content"] or "", {
+        **{key: value for key in ("reasoning", "tool_calls") if (value := choice["message"].get(key))},
+        "tokens_in": usage["prompt_tokens"],
+        "tokens_out": usage["completion_tokens"],
+        "finish_reason": choice["finish_reason"],
+    }

@@ -11,6 +11,7 @@ from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.chunks import Chunk
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.flags import FlagParser, count, refuse_joined_flags
+from warmroute.engines.media import MediaGuard
 from warmroute.engines.server.bodies import (
     CompletionChunk,
     ScoredPrompt,
@@ -46,6 +47,7 @@ class ServerEngine(Engine):
         if self._chat_flags.has_parser:
             raise SetupError("the server's own parsers read its answers: leave out the parser flags after --")
         self._flags = _read_flags(args)
+        self.media_guard = MediaGuard(self._flags.allowed_media_domains)
         self._old_prefixes = OldPrefixes()
         try:
             asyncio.run(self._meet(settings))
@@ -166,6 +168,7 @@ def _read_flags(args: Sequence[str]) -> argparse.Namespace:
     parser = FlagParser("http")
     parser.add_argument("--revision")
     parser.add_argument("--max-num-seqs", type=count, default=_MAX_RUNNING)
+    parser.add_argument("--allowed-media-domains", nargs="+", default=())
     parser.add_argument("--pass-chats", action="store_true")
     parser.add_argument("--kv-events-endpoint", type=endpoint)
     parser.add_argument("--kv-events-replay-endpoint", type=endpoint)

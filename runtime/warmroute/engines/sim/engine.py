@@ -73,6 +73,10 @@ class SimEngine(Engine):
             del self._outputs[job]
             self._scheduler.end(job)
 
+    def can_resume(self, request: TokenRequest) -> bool:
+        """Its words depend on the context alone."""
+        return True
+
     async def run(self, publish: Publish) -> None:
         loop = asyncio.get_running_loop()
         while await self._has_work.wait():
