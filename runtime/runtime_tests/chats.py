@@ -42,6 +42,12 @@ CHATS = {
     "a billing line": {"messages": [say("system", parts("x-anthropic-billing-header: 1", "Be brief.")), HELLO]},
     "content parts": {"messages": [say("user", parts("One", "", "two "))]},
     "bare strings as parts": {"messages": [say("user", ["One", "two"])]},
+    "a part with more fields": {"messages": [say("user", [{"type": "text", "text": "Bonjour", "lang": "fr"}])]},
+    "a reference to a tool": {
+        "messages": tool_turn(call("{}"), result=[{"type": "tool_reference", "name": "time"}]),
+        "tools": TOOLS,
+    },
+    "a refusal in place of content": {"messages": [HELLO, say("assistant", None, refusal="No."), HELLO]},
     "empty content": {"messages": [say("user", "")]},
     "a refusal": {"messages": [HELLO, say("assistant", [{"type": "refusal", "refusal": "No."}]), HELLO]},
     "a name and unknown keys": {"messages": [say("user", "Hello", name="kim", mood="calm")]},

@@ -4,6 +4,17 @@ import pytest
 
 from runtime_tests.stack import Stack
 from warmroute.engines.sim.model import built_in_card
+from warmroute.frontend import contact, dispatcher
+from warmroute.worker import progress, watchdog, worker
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """Ten times the usual pace. Name it before `stack`."""
+    monkeypatch.setattr(contact, "CHECK_S", contact.CHECK_S / 10)
+    monkeypatch.setattr(dispatcher, "_PING_S", dispatcher._PING_S / 10)
+    for module in (worker, progress, watchdog):
+        monkeypatch.setattr(module, "HEARTBEAT_S", module.HEARTBEAT_S / 10)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import socket
 from collections import Counter
 
 import httpx
+import pytest
 from prometheus_client import CollectorRegistry
 
 from warmroute.cli.admin import AdminRoutes
@@ -16,10 +17,12 @@ from warmroute.engines.sim.model import built_in_card
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
 from warmroute.frontend.limits import Limits
+from warmroute.frontend.local_client import LocalClient
 from warmroute.frontend.metrics import FleetMetrics
 from warmroute.frontend.openai.routes import add_routes
 from warmroute.frontend.tally import Tallies
 from warmroute.protocol.cache import EngineInfo
+from warmroute.protocol.errors import RequestError
 from warmroute.protocol.incidents import INCIDENTS
 from warmroute.protocol.registration import ModelRecord
 from warmroute.worker.worker import Worker, new_worker_id
@@ -63,6 +66,12 @@ class Puppet(Engine):
         await asyncio.Future()
 
 
+def silence(worker):
+    """As if its packets were dropped. Returns the way to undo it."""
+    worker._flush = lambda: setattr(worker, "_is_flush_due", False)
+    return lambda: delattr(worker, "_flush")
+
+
 async def until(condition):
     async with asyncio.timeout(10):
         while not condition():
@@ -87,11 +96,11 @@ def _incidents():
 
 
 class Stack:
-    def __init__(self, policy="kv", api_keys=None, allowed_origins=(), **limits):
+    def __init__(self, policy="kv", api_keys=None, allowed_origins=(), has_one_model=False, **limits):
         self._allowed_origins = allowed_origins
         self._api_keys = ApiKeys(api_keys)
         self.metrics = CollectorRegistry()
-        self.fleet = Fleet(KEY, policy, Limits(**limits), Tallies(self.metrics))
+        self.fleet = Fleet(KEY, policy, Limits(**limits), Tallies(self.metrics), has_one_model=has_one_model)
         self.model = self.fleet.add_model("m")
         self.metrics.register(FleetMetrics(self.fleet))
         self.records = {}
@@ -178,6 +187,12 @@ class Stack:
     async def chat(self, content="hello", **fields):
         body = {"model": "m", "messages": [{"role": "user", "content": content}], **fields}
         return await self.client.post("/v1/chat/completions", json=body)
+
+    async def local_error(self):
+        """What a local input, such as `in=text`, is told when its chat fails."""
+        with pytest.raises(RequestError) as caught:
+            await LocalClient(self.fleet, "m", {}).whole({"messages": [{"role": "user", "content": "hello"}]})
+        return str(caught.value)
 
     def stream(self, prompt="hello", **fields):
         return self.client.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **fields})

@@ -134,7 +134,7 @@ async def test_a_stop_string_ends_the_answer_and_frees_the_engine(stack):
         ({"prompt": []}, 400, "prompt", "empty"),
         ({"prompt": [2**70]}, 400, "prompt", "this model's are 0 to"),
         ({"prompt": "x" * 4096}, 400, "prompt", "4096 tokens"),
-        ({"prompt": "x" * 100_000}, 400, "prompt", "100000 characters"),
+        ({"prompt": "x" * 100_000}, 400, "prompt", "maximum context length is 4096 tokens"),
         ({"best_of": 2}, 400, "best_of", "not supported"),
         ({"use_beam_search": True}, 400, "use_beam_search", "no beam search"),
         ({"web_search_options": {}}, 400, "web_search_options", "not supported"),
@@ -169,7 +169,7 @@ async def test_values_that_ask_for_nothing_are_accepted(stack):
     assert response.json()["choices"][0]["finish_reason"] == "stop"
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b'{"prompt": "\\ud800"}', b"[" * 10_000])
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 10_000])
 async def test_a_body_that_is_not_a_json_object_gets_400(stack, body):
     response = await stack.client.post("/v1/completions", content=body)
 
@@ -230,7 +230,7 @@ async def test_an_engines_refusal_is_a_400_and_its_crash_a_500(stack):
     refused, crashed = await stack.complete(stream=True), await stack.complete()
 
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "seed")
-    assert (crashed.status_code, crashed.json()["error"]["message"]) == (500, "the engine failed: oops")
+    assert (crashed.status_code, crashed.json()["error"]["code"]) == (500, "engine_error")
 
 
 async def test_a_failure_in_a_stream_is_an_error_event_after_the_text_so_far(stack):

@@ -96,9 +96,8 @@ async def test_a_files_reasoning_calls_logprobs_and_usage_reach_the_client(stack
 async def test_a_fault_in_a_file_fails_that_request_with_its_place(stack, pystr, line, words):
     await stack.add_worker(pystr(f"async def generate(request):\n    {line}"))
 
-    responses = [await stack.chat(), await stack.chat()]
-
-    assert [(each.status_code, words in each.json()["error"]["message"]) for each in responses] == [(500, True)] * 2
+    assert (await stack.chat()).status_code == 500
+    assert words in await stack.local_error()
 
 
 async def test_a_file_that_handles_the_failure_of_a_task_group_is_answered(stack, pystr):

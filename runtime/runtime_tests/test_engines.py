@@ -131,10 +131,8 @@ async def kv_events():
 async def test_a_fault_in_an_engine_file_fails_that_request(stack, pytok, line, words):
     await stack.add_worker(pytok(f"async def generate(request):\n    {line}"))
 
-    response = await stack.complete()
-
-    assert response.status_code == 500
-    assert words in response.json()["error"]["message"]
+    assert (await stack.complete()).status_code == 500
+    assert words in await stack.local_error()
 
 
 @pytest.mark.parametrize(

@@ -259,11 +259,11 @@ async def test_it_follows_events_from_the_middle_and_starts_afresh_after_a_gap(s
 
 
 def test_a_prefix_from_before_our_time_is_named_once_and_goes_with_its_last_block():
-    prefixes, ledger = OldPrefixes(), CacheLedger(2, max_blocks=100)
+    prefixes, ledger = OldPrefixes(2), CacheLedger(2, max_blocks=100)
 
     def cached_after(*events):
         ledger.apply(prefixes.complete(events))
-        return set(ledger.snapshot().stored)
+        return set(ledger.snapshot()[0].stored)
 
     for prompt in ([1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4, 8, 9], [0, 5, 6, 0], [1, 1, 0, 0], [2, 2, 0, 0]):
         prefixes.note_prompt(prompt, "salt")

@@ -45,7 +45,7 @@ async def test_a_full_queue_gets_429_at_once(limit):
 
         refused = await stack.complete()
 
-        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "30")
         await stack.add_worker(sim())
         assert (await waiting).status_code == (await stack.complete()).status_code == 200
 

@@ -8,23 +8,9 @@ import pytest
 
 from runtime_tests.stack import KEY, Puppet, events, joined, rest_of, sim, text_of, until
 from warmroute.protocol.channel import Channel, ChannelError
-from warmroute.protocol.deltas import Delta, Details, Score
-from warmroute.protocol.frames import VERSION, Step, Submit
+from warmroute.protocol.frames import VERSION, Step
 from warmroute.protocol.handshake import greet_worker
-from warmroute.protocol.requests import Sampling, Stopping, TokenRequest
 
-# Version 1 as it is on the wire. The release after the last one that speaks it may drop this.
-VERSION_1 = {
-    (
-        "85a474797065a65375626d6974a973747265616d5f696407a77265717565737483a9746f6b656e5f696473920102a873746f7070696e"
-        "6782aa6d61785f746f6b656e7303a473746f7091a161a873616d706c696e6781a47365656404ae70726566696c6c5f746f6b656e7302"
-        "ab726573756d65645f6964739105"
-    ): Submit(7, TokenRequest([1, 2], Stopping(3, stop=("a",)), Sampling(seed=4)), 2, [5]),
-    (
-        "82a474797065a453746570a664656c7461739296079105a161c0c0c096089106a0a473746f700081a673636f72657391919406cbbfe0"
-        "00000000000001a162"
-    ): Step(deltas=[Delta(7, [5], "a"), Delta(8, [6], "", "stop", 0, Details(scores=[[Score(6, -0.5, 1, "b")]]))]),
-}
 REQUEST = {"token_ids": [1], "stopping": {"max_tokens": 2}}
 
 
@@ -53,39 +39,33 @@ async def outcomes(channel, count):
     return ended
 
 
-@pytest.mark.parametrize(("wire", "frame"), VERSION_1.items(), ids=["Submit", "Step"])
-def test_frames_of_version_1_are_read(wire, frame):
-    assert msgspec.msgpack.decode(bytes.fromhex(wire), type=Submit | Step) == frame
-
-
-async def test_a_worker_serves_a_frontend_of_the_next_release_and_refuses_only_what_it_does_not_know(stack):
+async def test_a_worker_skips_a_new_optional_field_and_refuses_only_a_request_that_it_cannot_serve_whole(stack):
     channel, writer = await pose_as_frontend(stack, await stack.add_worker(sim()))
     frames = [
-        {"type": "Prefetch"},
         submit(1, adapter="new"),
         submit(2) | {"trace_id": "new"},
         submit(3, token_ids=[-1]),
     ]
 
-    writer.write(b"".join(framed(frame, VERSION + 1) for frame in frames))
+    writer.write(b"".join(framed(frame) for frame in frames))
     ended = await outcomes(channel, 3)
 
     assert (ended[2], "`adapter`" in ended[1], "token_ids" in ended[3]) == ("length", True, True)
-    assert stack.incidents() == {"bad_frame": 3}
+    assert stack.incidents() == {"bad_frame": 2}
     writer.close()
 
 
-async def test_a_frontend_serves_from_a_worker_of_the_next_release(stack):
+async def test_a_frontend_skips_new_optional_fields(stack):
     worker = await stack.add_worker(engine := Puppet())
     request = asyncio.create_task(stack.complete())
     await until(lambda: engine.requests)
     (session,) = worker._sessions
     delta = [next(iter(session._streams)), [1], "new", "stop", None, {"mood": "calm"}, "more"]
 
-    frames = [{"type": "Forecast"}, {"type": "Step", "deltas": [delta], "watts": 300, "cache_sequence": 1}]
-    session.channel.transport.write(b"".join(framed(frame, VERSION + 1) for frame in frames))
+    frames = [{"type": "Step", "deltas": [delta], "watts": 300, "cache_sequence": 1}]
+    session.channel.transport.write(b"".join(framed(frame) for frame in frames))
 
-    assert (text_of(await request), stack.incidents()) == ("new", {"bad_frame": 1})
+    assert (text_of(await request), stack.incidents()) == ("new", {})
 
 
 MALFORMED = {
@@ -96,7 +76,8 @@ MALFORMED = {
     "deep nesting": framed(b"\x81\xa1a" + b"\x91" * 100_000),
     "out of turn": framed({"type": "Challenge", "nonce": b"", "worker_id": ""}),
     "too long": b"\xff\xff\xff\xff\x01",
-    "two releases on": framed({"type": "Step"}, VERSION + 2),
+    "an unknown type": framed({"type": "Forecast"}),
+    "another version": framed({"type": "Step"}, VERSION - 1),
 }
 
 
@@ -128,5 +109,5 @@ async def test_a_malformed_frame_does_not_keep_a_worker_from_its_other_frontends
 async def test_an_error_that_utf8_cannot_hold_still_reaches_its_client_and_no_other(stack):
     await stack.add_worker(Puppet(ValueError("half a pair: \ud83d")))
 
-    assert (await stack.complete()).json()["error"]["message"] == "the engine failed: half a pair: \\ud83d"
-    assert stack.incidents() == {}
+    assert await stack.local_error() == "the engine failed: half a pair: \\ud83d"
+    assert stack.incidents() == {"engine_failed": 1}

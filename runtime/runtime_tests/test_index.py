@@ -33,7 +33,7 @@ class Pipeline:
 
     def connect(self):
         self.state, self.feed = WorkerState("w", HARDWARE.engine_info()), CacheFeed()
-        self.feed.add([self.ledger.snapshot()])
+        self.feed.add(self.ledger.snapshot())
 
     def publish(self, events):
         self.feed.add(self.ledger.apply(events))
@@ -47,7 +47,7 @@ class Pipeline:
     def send(self):
         self.state.apply(Step(cache_changes=self.feed.take(), cache_sequence=self.feed.sequence), 0)
         if self.state.take_resync():
-            self.feed.add([self.ledger.snapshot()])
+            self.feed.add(self.ledger.snapshot())
 
 
 @given(st.lists(REQUESTS | MISHAPS, min_size=5, max_size=40), st.sampled_from([1, 3, 1000]))

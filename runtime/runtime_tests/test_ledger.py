@@ -16,7 +16,7 @@ def matched(*events, salt=None, adapter=None):
     """How many of TOKENS a frontend takes to be cached, which must be the same from deltas as from a snapshot."""
     ledger = CacheLedger(4, max_blocks=100)
     results = []
-    for changes in (ledger.apply(events), [ledger.snapshot()]):
+    for changes in (ledger.apply(events), ledger.snapshot()):
         index = PrefixIndex(EngineInfo(4, 100, 1, has_kv_events=True))
         for change in changes:
             index.apply(change)
@@ -51,11 +51,46 @@ def test_the_index_follows_the_events(events, tokens):
     assert matched(*events) == tokens
 
 
-def test_only_the_attention_group_of_a_hybrid_model_is_indexed():
-    mamba = BlockStored(["a"], TOKENS, 8, group_idx=0, kv_cache_spec_kind="mamba")
-    attention = BlockStored(["a"], TOKENS[:4], 4, group_idx=1, kv_cache_spec_kind="full_attention")
+def group(number, kind, hashes, block_size=4, window=None):
+    """As vLLM sends it: with the tokens of the whole range, whichever of its blocks are kept."""
+    return BlockStored(
+        hashes, TOKENS, block_size, group_idx=number, kv_cache_spec_kind=kind, kv_cache_spec_sliding_window=window
+    )
 
-    assert matched(mamba, attention, mamba, BlockRemoved(["a"], group_idx=0)) == 4
+
+FULL = group(9, "full_attention", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("events", "tokens"),
+    [
+        ([group(0, "mamba", ["b"]), FULL], 8),
+        ([FULL, group(0, "mamba", ["a"])], 4),
+        ([FULL, group(0, "mamba", [])], 0),
+        ([FULL, group(0, "mamba", ["a", "b"]), group(1, "mamba", ["a"])], 4),
+        ([FULL, group(0, "mamba", ["a", "b"]), BlockRemoved(["b"], group_idx=0)], 4),
+        ([FULL, group(0, "mamba", ["b"]), BlockRemoved(["b"], group_idx=9)], 0),
+        ([FULL, group(0, "sliding_window", ["b"], window=5)], 8),
+        ([FULL, group(0, "sliding_window", ["b"], window=6)], 0),
+        ([FULL, group(0, "sliding_window", ["a", "b"], window=100)], 8),
+        ([FULL, group(0, "sliding_window", ["between", "b"], block_size=2, window=5)], 8),
+        ([FULL, group(0, "sliding_window", ["b"], block_size=8, window=5), BlockRemoved(["b"], group_idx=9)], 0),
+        ([FULL, BlockStored(["tail"], [8, 9], 2, "unannounced", group_idx=9)], 8),
+        ([BlockStored(["tail"], [0, 1], 2, group_idx=9), FULL], 8),
+    ],
+)
+def test_a_hybrid_models_hit_ends_where_every_group_can_go_on(events, tokens):
+    assert matched(*events) == tokens
+
+
+def test_blocks_that_differ_only_in_their_images_leave_nothing_behind():
+    ledger = CacheLedger(4, max_blocks=100)
+    ledger.apply([BOTH])
+
+    for image in range(500):
+        ledger.apply([BlockStored([(image, 1)], [9] * 4, 4, "b"), BlockRemoved([(image - 1, 1)])])
+
+    assert len(ledger.snapshot()[0].stored) == 3
 
 
 def test_salt_and_adapter_are_read_from_an_event_in_vllms_shape():

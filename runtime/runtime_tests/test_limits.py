@@ -14,16 +14,14 @@ from warmroute.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize(("route", "renders_chats"), [("complete", False), ("chat", False), ("chat", True)])
-async def test_a_10_mb_prompt_is_refused_with_both_numbers_without_being_tokenized(
-    stack, monkeypatch, route, renders_chats
-):
+async def test_a_10_mb_prompt_is_refused_without_being_tokenized(stack, monkeypatch, route, renders_chats):
     await stack.add_worker(Puppet(card=replace(CARD, context_tokens=8192, renders_chats=renders_chats)))
     monkeypatch.delattr(Tokenizer, "encode")
 
     error = (await getattr(stack, route)("word " * 2_000_000)).json()["error"]
 
     assert error["code"] == "invalid_request"
-    assert all(number in error["message"] for number in ("100000", "8192"))
+    assert all(number in error["message"] for number in ("prompt is too long", "maximum context length is 8192 tokens"))
 
 
 @pytest.mark.parametrize("slow", ["a long prompt", "a tokenizer that loads"])
@@ -66,6 +64,8 @@ async def test_health_checks_and_streams_flow_while_a_thread_is_busy(stack, monk
         ({"stop": ["a"] * 65}, 400, "at most 64"),
         ({"stop": "a" * 1025}, 400, "at most 1024"),
         ({"unknown": [{"a": 1}] * 140_000}, 413, "JSON objects"),
+        ({"unknown": [[1]] * 140_000}, 413, "objects and arrays"),
+        (dict.fromkeys(map(str, range(530_000)), 1), 413, "strings and keys"),
         ({"tools": [{"function": {"name": "a"}}] * 4097}, 400, "at most 4096"),
         ({"n": 200, "allowed_token_ids": [280] * 200_000}, 400, "200 choices together"),
         ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 9, "n": 50}, 400, "ask for fewer"),

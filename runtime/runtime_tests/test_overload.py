@@ -25,17 +25,15 @@ def overload(*, times, service_s, patience_s=math.inf, seconds=900, burst=0):
         for request in [each for each in running if now >= min(each[1] + service_s, each[0] + patience_s)]:
             running.remove(request)
             is_done = request[1] + service_s <= request[0] + patience_s
-            shedder.note_end(request[1] - request[0], was_given_up=not is_done)
+            shedder.note_end("", request[1] - request[0], was_given_up=not is_done)
             ended["answered" if is_done else "given up"] += 1
         while queue and now - queue[0] >= min(patience_s, 300):
-            if patience_s < 300:
-                shedder.note_end(patience_s, was_given_up=True)
             ended["given up" if patience_s < 300 else "503"] += 1
             queue.popleft()
         due += times * capacity * TICK_S
         for _ in range(int(due)):
             due -= 1
-            if len(queue) >= 1024 or (queue and shedder.is_hopeless(len(queue), len(running), 300, now)):
+            if len(queue) >= 1024 or (queue and shedder.is_hopeless("", len(queue), len(running), 300, now)):
                 ended["429"] += 1
             else:
                 queue.append(now)
@@ -44,7 +42,7 @@ def overload(*, times, service_s, patience_s=math.inf, seconds=900, burst=0):
             shedder.note_placed(now)
         if queue:
             shedder.note_queue(now)
-        while queue and now - queue[0] > shedder.patience_s:
+        while queue and now - queue[0] > shedder.patience_s(""):
             ended["429"] += bool(queue.popleft() + 1)
         if now >= seconds / 2 or burst:
             ends += ended
@@ -69,39 +67,56 @@ def test_some_clients_that_leave_do_not_shorten_the_wait_of_the_others():
     shedder = Shedder()
 
     for number in range(100):
-        shedder.note_end(20, was_given_up=number % 3 == 0)
+        shedder.note_end("", 20, was_given_up=number % 3 == 0)
 
-    assert shedder.patience_s == math.inf
+    assert shedder.patience_s("") == math.inf
 
 
-def test_the_patience_of_one_overload_is_forgotten_by_the_next():
+def test_the_patience_of_one_client_binds_no_other_and_is_forgotten_by_the_next_overload():
     shedder = Shedder()
     shedder.note_queue(0)
     for _ in range(9):
-        shedder.note_end(20, was_given_up=True)
-    assert shedder.patience_s == 10
+        shedder.note_end("", 20, was_given_up=True)
+    assert (shedder.patience_s(""), shedder.patience_s("another")) == (10, math.inf)
 
     shedder.note_queue(60)
 
-    assert shedder.patience_s == math.inf
+    assert shedder.patience_s("") == math.inf
 
 
-async def test_once_clients_have_given_up_others_get_429_before_they_would_too(stack, monkeypatch):
+async def test_once_a_client_has_wasted_workers_its_requests_get_429_before_it_gives_them_up_too(stack, monkeypatch):
     monkeypatch.setattr(shedding, "_SHORT_WAIT_S", 0.01)
-    await stack.add_worker(Puppet(b".", max_running=1))
+    await stack.add_worker(engine := Puppet(max_running=1))
+    requests = []
+    for count in range(12):
+        requests.append(asyncio.create_task(stack.complete()))
+        await until(lambda: stack.metric("queue_depth") == count and engine.requests)  # noqa: B023
+    await asyncio.sleep(0.6)
 
+    for count, request in enumerate(requests[:10], 1):
+        await until(lambda: len(engine.requests) == count)  # noqa: B023
+        request.cancel()
+
+    assert ((await requests[-1]).status_code, stack.incidents()) == (429, {"overload": 1})
+    requests[-2].cancel()
+
+
+async def test_clients_that_leave_while_they_wait_shorten_nobodys_wait(stack, monkeypatch):
+    monkeypatch.setattr(shedding, "_SHORT_WAIT_S", 0.01)
+    await stack.add_worker(engine := Puppet(b".", max_running=1))
     async with stack.stream():
         impatient = [asyncio.create_task(stack.complete()) for _ in range(12)]
-        patient = asyncio.create_task(stack.complete(n=2))
-        await until(lambda: stack.metric("queue_depth") == 14)
+        patient = asyncio.create_task(stack.complete())
+        await until(lambda: stack.metric("queue_depth") == 13)
         await asyncio.wait(impatient, timeout=0.05)
         for request in impatient:
             request.cancel()
+        # Past the next look at the queue.
+        await asyncio.wait([patient], timeout=0.7)
+    await until(lambda: len(engine.requests) == 2)
+    engine.feed(None)
 
-        refused = await patient
-
-    assert (refused.status_code, refused.headers["retry-after"], stack.incidents()) == (429, "1", {"overload": 1})
-    assert stack.metric("refusals_total") >= 1
+    assert (await patient).status_code == 200
 
 
 async def test_a_request_that_would_wait_in_vain_gets_429_at_once():
@@ -110,7 +125,7 @@ async def test_a_request_that_would_wait_in_vain_gets_429_at_once():
         async with stack.stream():
             first = asyncio.create_task(stack.complete(n=100))
             await until(
-                lambda: stack.model.revisions[next(iter(stack.model.revisions))].dispatcher.backlog.is_hopeless(0)
+                lambda: stack.model.revisions[next(iter(stack.model.revisions))].dispatcher.backlog.is_hopeless("", 0)
             )
 
             assert (await stack.complete()).status_code == 429
@@ -133,22 +148,6 @@ async def test_a_short_queue_is_not_refused_because_another_frontend_fills_the_w
         for request in requests:
             request.cancel()
         assert second.metric("refusals_total") == 0
-
-
-async def test_one_client_that_leaves_counts_once_however_many_choices_it_had(stack, monkeypatch):
-    monkeypatch.setattr(shedding, "_SHORT_WAIT_S", 0)
-    await stack.add_worker(engine := Puppet(b".", max_running=1))
-
-    async with stack.stream():
-        leaver, patient = asyncio.create_task(stack.complete(n=12)), asyncio.create_task(stack.complete())
-        await until(lambda: stack.metric("queue_depth") == 13)
-        leaver.cancel()
-        await until(lambda: stack.metric("queue_depth") <= 1)
-        # Past the next look at the queue.
-        await asyncio.wait([patient], timeout=0.7)
-    engine.feed(None, None)
-
-    assert (await patient).status_code == 200
 
 
 async def unread_stream(stack, body):

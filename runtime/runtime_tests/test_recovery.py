@@ -9,29 +9,25 @@ import pytest
 from msgspec.structs import replace
 
 from runtime_tests.answers import join_chunks, read_answer
-from runtime_tests.stack import CARD, KEY, Puppet, Stack, events, joined, rest_of, sim, text_of, until, worker_of
+from runtime_tests.stack import (
+    CARD,
+    KEY,
+    Puppet,
+    Stack,
+    events,
+    joined,
+    rest_of,
+    silence,
+    sim,
+    text_of,
+    until,
+    worker_of,
+)
 from warmroute.engines.engine import EngineDiedError, EngineOutput
 from warmroute.frontend import contact, losses
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.registration import ModelRecord
-from warmroute.worker import progress, watchdog
 from warmroute.worker import worker as worker_module
-
-
-@pytest.fixture
-def hurried(monkeypatch):
-    """Ten times the usual pace. Name it before `stack`."""
-    monkeypatch.setattr(contact, "CHECK_S", contact.CHECK_S / 10)
-    for module in (worker_module, progress, watchdog):
-        monkeypatch.setattr(module, "HEARTBEAT_S", module.HEARTBEAT_S / 10)
-
-
-def silence(worker):
-    """As if its packets were dropped. Returns the way to undo it."""
-    worker._flush_soon = lambda: None
-    for session in worker._sessions:
-        session._on_change = worker._flush_soon
-    return lambda: delattr(worker, "_flush_soon")
 
 
 async def test_a_stream_moves_with_nothing_lost_or_repeated(stack):
@@ -85,7 +81,9 @@ async def test_a_request_that_kills_engines_is_not_passed_round_the_fleet(stack)
 
     response = await stack.complete()
 
-    assert response.status_code == 503
+    again = await stack.complete(seed=1)
+
+    assert [(each.status_code, each.headers["x-should-retry"]) for each in (response, again)] == [(503, "false")] * 2
     assert sum(len(engine.requests) for engine in engines) == 3
 
 
@@ -210,6 +208,21 @@ async def test_a_stream_can_move_any_number_of_times_when_it_is_not_to_blame(sta
 
     assert text_of(await request) == "....."
     assert stack.incidents() == {"worker_left" if how == "hands it over" else "worker_lost": 5}
+
+
+@pytest.mark.parametrize(("deaths", "status"), [(4, 200), (7, 503)])
+async def test_a_stream_that_gets_tokens_out_of_each_worker_outlives_several_but_not_all(stack, deaths, status):
+    request = asyncio.create_task(stack.complete())
+    for count in range(deaths):
+        worker = await stack.add_worker(Puppet(b"."))
+        await until(
+            lambda: stack.metric("time_between_tokens_seconds_count") == count and worker.load().held_tokens > 5
+        )
+        await until(lambda: stack.metric("time_to_first_token_seconds_count"))
+        await stack.kill(worker)
+    await stack.add_worker(Puppet(None))
+
+    assert (await request).status_code == status
 
 
 async def test_a_draining_worker_finishes_its_streams_and_gets_no_more(stack):
@@ -350,11 +363,13 @@ async def test_a_frontend_that_cannot_finish_says_so_to_every_client(stack):
     await until(lambda: stack.fleet.open_requests == 0)
 
 
-async def test_no_log_line_has_the_prompt_even_when_an_engine_quotes_it(stack, caplog):
+async def test_neither_the_log_nor_a_client_on_the_network_gets_what_an_engine_quotes(stack, caplog):
     caplog.set_level("DEBUG", "warmroute")
     secret = "my " + "secret"
     await stack.add_worker(Puppet(ValueError(f"cannot do {secret}")))
 
-    assert secret in (await stack.complete(secret)).json()["error"]["message"]
-    assert "failed in the engine, with ValueError" in caplog.text
+    response = await stack.complete(secret, request_id="r-1")
+
+    assert response.json()["error"]["message"] == "the engine failed on request r-1: see the worker's log"
+    assert "request r-1 failed in the engine, with ValueError" in caplog.text
     assert secret not in repr([vars(record) for record in caplog.records])

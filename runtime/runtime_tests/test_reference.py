@@ -113,7 +113,7 @@ async def test_a_process_has_these_routes(stack):
     rows = rows_by_name("reference.md", "HTTP", "Route")
 
     for role, app in (("Frontend", stack.app), ("worker", AdminRoutes(lambda: True, CollectorRegistry()).new_app())):
-        public = {route.path for route in app.routes if not route.path.startswith("/internal/")}
+        public = {route.path_format for route in app.routes if not route.path.startswith("/internal/")}
         assert {path for path, row in rows.items() if role in row["On"]} == public
 
 

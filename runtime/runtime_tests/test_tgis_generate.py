@@ -1,6 +1,7 @@
 """What Generate and GenerateStream make of their parameters."""
 
 import asyncio
+import json
 
 import pytest
 from msgspec.structs import replace
@@ -270,5 +271,23 @@ async def test_what_cannot_be_served_is_refused_by_its_name_in_both_calls(stack)
         status, text = await refusal(stack.tgis.generate("hi", **params))
         assert (status, text[: len(words)]) == ("INVALID_ARGUMENT", words)
         assert await refusal(rest(await stack.tgis.stream("hi", **params))) == (status, text)
-    for text, words in [("", "is empty"), ("x" * 4096, "has 4096 tokens")]:
-        assert (await refusal(stack.tgis.generate("hi", text)))[1].startswith(f"requests[1].text: the prompt {words}")
+    for text, words in [("", "the prompt is empty"), ("x" * 4096, "prompt is too long: 4096 tokens")]:
+        assert (await refusal(stack.tgis.generate("hi", text)))[1].startswith(f"requests[1].text: {words}")
+
+
+async def test_a_prompt_that_is_cut_keeps_the_token_that_opens_it(stack):
+    tokenizer, bos = json.loads(CARD.tokenizer_json), CARD.eos_token_ids[0]
+    opening, text = {"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [opening, text],
+        "pair": [opening, text, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {"bos": {"id": "bos", "ids": [bos], "tokens": [CARD.special_tokens["eos_token"]]}},
+    }
+    await stack.add_worker(engine := Puppet(None, card=replace(CARD, tokenizer_json=json.dumps(tokenizer))))
+
+    await stack.tgis.generate("the end", truncate_input_tokens=4)
+    (counted,) = await stack.tgis.tokenize("the end", return_tokens=True, truncate_input_tokens=4)
+
+    assert engine.requests[0].token_ids == [bos, *b"end"]
+    assert counted["tokens"] == [CARD.special_tokens["eos_token"], *"end"]

@@ -65,9 +65,17 @@ async def test_tokenize_gives_counts_pieces_and_offsets_of_the_last_tokens(stack
     assert "requests has 5000000 characters" in (await refusal(stack.tgis.tokenize(*["x" * 10**6] * 5)))[1]
 
 
-async def test_model_id_chooses_only_where_there_are_several_models(stack):
+async def test_a_frontend_that_can_only_have_one_model_takes_any_model_id():
+    async with GrpcStack(has_one_model=True) as stack:
+        await stack.add_worker(Puppet())
+
+        assert (await stack.tgis.call("ModelInfo", {"model_id": "placeholder"}))["max_sequence_length"] == 4096
+
+
+async def test_in_a_pool_no_model_answers_for_another(stack):
     await stack.add_worker(Puppet())
-    alone = await stack.tgis.start("ModelInfo", {"model_id": "placeholder"})
+    assert (await refusal(stack.tgis.call("ModelInfo", {"model_id": "n"})))[0] == "NOT_FOUND"
+    alone = await stack.tgis.start("ModelInfo", {})
 
     assert await asyncio.to_thread(alone.result) == {
         "model_kind": "DECODER_ONLY", "max_sequence_length": 4096, "max_new_tokens": 4095,
@@ -121,7 +129,6 @@ async def test_every_call_needs_a_key_but_health_and_reflection_do_not():
         ("Generate", {"requests": [{"text": "x" * 1000}]}, "RESOURCE_EXHAUSTED", "larger than max"),
         ("Generate", b"\x1a\x03\x12\x01\xff", "INVALID_ARGUMENT", "not a valid fmaas.BatchedGenerationRequest"),
         ("Generate", b"\x52\x02\x38\x01", "INVALID_ARGUMENT", "Parameters has no field number 7"),
-        ("Generate", {"requests": [{"text": "a"}] * 2}, "RESOURCE_EXHAUSTED", "the queue is full"),
         ("Generate", HI | {"adapter_id": ""}, "UNAVAILABLE", "no worker for m came up"),
     ],
 )
@@ -166,8 +173,8 @@ async def test_a_failed_stream_has_its_text_first_and_a_long_error_still_arrives
     stream = await stack.tgis.stream("hi")
 
     assert [(await take(stream))["text"] for _ in range(2)] == ["", "ab"]
-    engine.feed(RequestError("é" * 20_000, fault=Fault.ENGINE))
-    assert await refusal(take(stream)) == ("INTERNAL", "é" * 1000)
+    engine.feed(RequestError("é" * 20_000, fault=Fault.UNAVAILABLE))
+    assert await refusal(take(stream)) == ("UNAVAILABLE", "é" * 1000)
 
 
 async def test_a_cancelled_call_leaves_the_queue_and_the_engine(stack, caplog):
@@ -210,3 +217,20 @@ async def test_draining_finishes_open_calls_and_does_not_wait_for_a_health_watch
     await draining
     assert "".join(each["text"] for each in await rest(stream)) == "abc"
     assert (await refusal(stack.tgis.health()))[0] == "UNAVAILABLE"
+
+
+@pytest.mark.parametrize("limit", [{"queue_depth": 3}, {"memory_bytes": 400_000}], ids=str)
+async def test_calls_past_a_limit_are_refused_and_counted(limit):
+    async with GrpcStack(**limit) as stack:
+        waiting = [await stack.tgis.start("Generate", HI) for _ in range(3)]
+        await until(lambda: stack.metric("queue_depth") == 3)
+
+        assert (await refusal(stack.tgis.generate("hi")))[0] == "RESOURCE_EXHAUSTED"
+
+        await stack.add_worker(sim())
+        await asyncio.gather(*(asyncio.to_thread(call.result) for call in waiting))
+        await until(lambda: not stack.fleet.memory.held_bytes)
+        route = "/fmaas.GenerationService/Generate"
+        refused = [stack.metric("requests_total", route=route, status="429", model=model) for model in ("m", "")]
+        assert 1 in refused
+        await until(lambda: stack.metric("requests_total", route=route, status="200") == 3)

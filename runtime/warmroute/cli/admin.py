@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmroute import __version__
 from warmroute.frontend.api_keys import ApiKeys
@@ -39,12 +40,16 @@ class AdminRoutes:
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
 
+        app.add_middleware(_ignoring_trailing_slash)
+
         async def check_key(request: Request) -> None:
             if keys:
                 keys.check(header(request, "authorization"))
 
         guarded = [Depends(check_key)]
 
+        # SageMaker's name for it, which `vllm serve` has too.
+        @app.api_route("/ping", methods=["GET", "POST"])
         @app.get("/health")
         async def health() -> Response:
             return Response()
@@ -69,3 +74,13 @@ class AdminRoutes:
                 return json_response(request, status_report(fleet))
 
         return app
+
+
+def _ignoring_trailing_slash(app: ASGIApp) -> ASGIApp:
+    """A redirect would lead to plain HTTP, since the TLS ends at a proxy in front of us."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        await app(scope, receive, send)
+
+    return call

@@ -109,6 +109,9 @@ def _add_run(command: Parser) -> None:
         "--max-queued-requests", help="the most that may wait for a model (default: 1024)", type=count, metavar="N"
     )
     command.flag(
+        "--request-memory", help="what all open requests may take together (default: 512)", type=count, metavar="MIB"
+    )
+    command.flag(
         "--worker-port", help="the port that frontends connect to (default: a free one)", type=values.port, metavar="N"
     )
     command.flag("--advertise-host", help="where frontends reach this worker (default: --host)", metavar="HOST")

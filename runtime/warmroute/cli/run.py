@@ -89,7 +89,10 @@ class _Process:
             REGISTRY.register(WorkerMetrics(role.worker, role.record.model_name))
             place = f" as worker {role.worker.id} with metrics at {http}/metrics"
         else:
-            limits = Limits(queue_depth=arguments.max_queued_requests or Limits.queue_depth)
+            limits = Limits(
+                queue_depth=arguments.max_queued_requests or Limits.queue_depth,
+                memory_bytes=(arguments.request_memory or 0) << 20 or Limits.memory_bytes,
+            )
             api = Api(self._fleet(limits, REGISTRY), api_keys, grpc_listener)
             REGISTRY.register(FleetMetrics(api.fleet))
             if name:
@@ -127,6 +130,7 @@ class _Process:
             ("--admin-port", arguments.admin_port, not wiring.has_job, "in=http and in=dyn://NAME"),
             ("--api-keys-file", arguments.api_keys_file, is_frontend, "in=http, the frontend"),
             ("--max-queued-requests", arguments.max_queued_requests, is_frontend, "in=http, the frontend"),
+            ("--request-memory", arguments.request_memory, is_frontend, "in=http, the frontend"),
         ):
             if value is not None and not is_used:
                 raise SetupError(f"{flag} does nothing for in={wiring.input}: it, or its variable, is for {user}")

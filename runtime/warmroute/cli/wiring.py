@@ -64,7 +64,7 @@ def read_wiring(arguments: argparse.Namespace) -> Wiring:
 
 def prepare_job(wiring: Wiring, arguments: argparse.Namespace) -> Job:
     try:
-        body = ChatBody.parse(json.dumps((arguments.params or {}) | {"messages": []}).encode())
+        body = ChatBody.parse(json.dumps((arguments.params or {}) | {"messages": []}))
     except RequestError as error:
         raise SetupError(f"--params is wrong: {error}") from None
     if body.n > 1 or {"messages", "model"} & set(arguments.params or ()):

@@ -14,7 +14,7 @@ from warmroute.protocol.card import ModelCard
 from warmroute.protocol.deltas import Details, FinishReason, Scores
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.frames import Load
-from warmroute.protocol.kv_events import KvEvent
+from warmroute.protocol.kv_events import KvEvent, PrefixNamed
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import HitCounter
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     # Its HTTP client takes megabytes, which only an engine that takes media has to pay.
     from warmroute.engines.media import MediaGuard
 
-Publish = Callable[[Sequence[KvEvent]], None]
+Publish = Callable[[Sequence[KvEvent | PrefixNamed]], None]
 
 
 @dataclass(frozen=True)

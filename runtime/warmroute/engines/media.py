@@ -69,7 +69,7 @@ class MediaGuard:
         """Puts what each URL names in its place, and keeps the media ids of different cache salts apart."""
         assert request.chat is not None
         fields = await asyncio.to_thread(msgspec.json.decode, request.chat.request_json)
-        links = []
+        links: list[_Link] = []
         for part in _parts(fields):
             if request.cache_salt and part.get("uuid") is not None:
                 # vLLM caches a medium by this id alone, so another API key could read it, or put its own in its place.

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from warmroute.frontend.limits import Limits
-from warmroute.frontend.stream import Stream
+from warmroute.frontend.stream import Client, Stream
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.routing.placement import Placement
 from warmroute.routing.prefix import Prefix
 from warmroute.routing.router import Router
 from warmroute.routing.shedding import Shedder
+from warmroute.routing.waiting import Entry
 
 
 @dataclass(slots=True)
@@ -24,7 +25,8 @@ class _Wait:
 
 
 class Backlog:
-    def __init__(self, router: Router[Stream], limits: Limits, on_shed: Callable[[], RequestError]) -> None:
+    def __init__(self, router: Router[Stream], limits: Limits, on_shed: Callable[[float], RequestError]) -> None:
+        """`on_shed` takes the seconds after which to try again, and makes the error."""
         self.body_bytes = 0
         self._router = router
         self._limits = limits
@@ -44,17 +46,17 @@ class Backlog:
     def __iter__(self) -> Iterator[Stream]:
         return iter(list(self._waits))
 
-    def add(self, stream: Stream, prefix: Prefix, priority: float, body_bytes: int) -> None:
+    def add(self, stream: Stream, prefix: Prefix, priority: float, body_bytes: int, choice: int) -> None:
         self._start_wait(stream, body_bytes)
-        self._router.submit(stream, prefix, time.monotonic(), priority=priority)
+        self._router.submit(stream, prefix, time.monotonic(), priority=priority, choice=choice)
 
-    def put_back(self, stream: Stream, *, is_suspect: bool) -> None:
+    def put_back(self, stream: Stream, *, is_suspect: bool = False) -> None:
         """At the front, since it has had its turn."""
         self._start_wait(stream, 0)
         if is_suspect:
             self._suspects.append(stream)
         if not is_suspect or self._suspects[0] is stream:
-            self._router.submit(stream, stream.prefix(), time.monotonic(), priority=-math.inf)
+            self._submit_at_front(stream)
 
     @property
     def on_trial(self) -> Stream | None:
@@ -66,7 +68,7 @@ class Backlog:
             was_on_trial = self._suspects[0] is stream
             self._suspects.remove(stream)
             if was_on_trial and self._suspects:
-                self._router.submit(self._suspects[0], self._suspects[0].prefix(), time.monotonic(), priority=-math.inf)
+                self._submit_at_front(self._suspects[0])
 
     def remove(self, stream: Stream) -> None:
         self._end_wait(stream)
@@ -80,31 +82,48 @@ class Backlog:
             yield stream, placement
         if self._waits and self._router.accepting():
             self._shedder.note_queue(now)
-            self._shed(now - self._shedder.patience_s)
+            self._shed(now)
 
     def note_end(self, stream: Stream, *, was_given_up: bool) -> None:
-        wait = self._waits.get(stream)
+        """For a stream that has had a worker."""
         # A client has one say, however many choices it has.
         if not stream.moves and not stream.client.has_had_its_say:
             stream.client.has_had_its_say = True
-            self._shedder.note_end(
-                time.monotonic() - wait.since if wait else stream.waited_s, was_given_up=was_given_up
-            )
+            self._shedder.note_end(stream.client.caller_id, stream.waited_s, was_given_up=was_given_up)
 
-    def is_hopeless(self, priority: int) -> bool:
+    def is_hopeless(self, caller_id: str, priority: int) -> bool:
         """For a request that comes now."""
         if not self._waits:
             return False
         running = max(1, sum(worker.load.streams for worker in self._router.workers.values()))
-        return self._shedder.is_hopeless(
-            self._router.queue.count_up_to(priority), running, self._limits.queue_wait_s, time.monotonic()
-        )
+        depth = self._router.queue.count_up_to(priority)
+        return self._shedder.is_hopeless(caller_id, depth, running, self._limits.queue_wait_s, time.monotonic())
 
-    def _shed(self, since: float) -> None:
-        for stream in list(takewhile(lambda stream: self._waits[stream].since < since, self._waits)):
-            if not stream.client.has_begun:
+    def expected_wait_s(self, priority: float = math.inf) -> float:
+        """Until the requests that would go before one of this priority have been placed."""
+        return self._shedder.expected_wait_s(self._router.queue.count_up_to(priority), time.monotonic())
+
+    def least_urgent(self, *, above: int) -> Entry[Stream] | None:
+        """The request that should give way to one of that priority. No part of it has been given to a worker."""
+        entries = self._router.queue.less_urgent_than(above)
+        return next((entry for entry in entries if not entry.ticket.client.has_begun), None)
+
+    def refuse(self, client: Client) -> None:
+        error = self._on_shed(self.expected_wait_s())
+        for stream in self:
+            if stream.client is client:
                 self.remove(stream)
-                stream.fail(self._on_shed())
+                stream.fail(error)
+
+    def _shed(self, now: float) -> None:
+        shedder = self._shedder
+        for stream, wait in list(takewhile(lambda w: now - w[1].since > shedder.least_patience_s, self._waits.items())):
+            client = stream.client
+            if stream in self and not client.has_begun and now - wait.since > shedder.patience_s(client.caller_id):
+                self.refuse(client)
+
+    def _submit_at_front(self, stream: Stream) -> None:
+        self._router.submit(stream, stream.prefix(), time.monotonic(), priority=-math.inf, avoided=stream.avoided)
 
     def _start_wait(self, stream: Stream, body_bytes: int) -> None:
         timer = asyncio.get_running_loop().call_later(self._limits.queue_wait_s, self._expire, stream)

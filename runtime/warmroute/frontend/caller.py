@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from warmroute.frontend.memory_budget import Reservation
 from warmroute.protocol.card import ModelCard
 
 
@@ -31,3 +32,15 @@ class Caller:
 
 
 ANONYMOUS = Caller()
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """What the frontend knows of a request beside what it asks for."""
+
+    request_id: str
+    caller: Caller
+    body_bytes: int
+    memory: Reservation
+    # It comes from whoever runs this process, who may read the text of an engine's failure.
+    is_local: bool = False

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from contextlib import suppress
-from functools import partial
 
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.served_model import ServedModel
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.errors import first_line
 from warmroute.protocol.frames import Step
-from warmroute.protocol.incidents import Incident, report
+from warmroute.protocol.incidents import Incident, report, report_exception
 from warmroute.routing.workers import WorkerState
 
 _log = logging.getLogger(__name__)
@@ -22,10 +21,19 @@ _FROZEN_CHECKS = 16
 
 
 class Contact:
-    def __init__(self, model: ServedModel, worker: WorkerState, host: str, channel: Channel, pulse: Channel) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        dispatcher: Dispatcher,
+        worker: WorkerState,
+        host: str,
+        channel: Channel,
+        pulse: Channel,
+    ) -> None:
         """`pulse` has a byte now and then while the worker is alive but too busy to send frames."""
         self.host = host
         self._model = model
+        self._dispatcher = dispatcher
         self._worker = worker
         self._channel = channel
         self._pulse = pulse
@@ -41,27 +49,32 @@ class Contact:
             self._model.workers_changed()
         if self._checks_since_sign > _FROZEN_CHECKS:
             self._channel.abort()
+        elif self._checks_since_sign == _QUIET_CHECKS + 1:
+            self._dispatcher.note_pause(self._worker)
 
-    async def listen(self, dispatcher: Dispatcher) -> None:
+    async def listen(self) -> None:
         """Until the worker is lost."""
-        dispatcher.attach(self._worker, self._channel)
+        self._dispatcher.attach(self._worker, self._channel)
         self._model.workers_changed()
         _log.info("worker %s joined %s", self._worker.id, self._model.name)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._feel_pulse())
-                await self._channel.listen(Step, partial(self._on_step, dispatcher))
+                await self._channel.listen(Step, self._on_step)
         except* OSError as errors:
             self._report_loss(first_line(errors.exceptions[0]))
+        except* Exception as errors:
+            message = "a frame of worker {worker} could not be handled, so its streams move"
+            report_exception(Incident.INTERNAL_ERROR, message, errors.exceptions[0], worker=self._worker.id)
         finally:
-            dispatcher.detach(self._worker)
+            self._dispatcher.detach(self._worker)
             self._model.workers_changed()
 
-    def _on_step(self, dispatcher: Dispatcher, step: Step) -> None:
+    def _on_step(self, step: Step) -> None:
         worker = self._worker
         self._checks_since_frame = self._checks_since_sign = 0
         has_changed = worker.is_silent or worker.draining != step.draining
-        dispatcher.receive(worker, step)
+        self._dispatcher.receive(worker, step)
         if has_changed:
             self._model.workers_changed()
 

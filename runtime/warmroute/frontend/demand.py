@@ -15,6 +15,6 @@ def demand_report(fleet: Fleet) -> FrontendDemand:
             worker_demand(worker, fleet.host_of(worker))
             for model in models
             for worker in model.workers()
-            if worker.is_accepting
+            if worker.is_serving
         ],
     )

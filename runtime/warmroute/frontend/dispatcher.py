@@ -1,27 +1,34 @@
-"""Carries out the router's decisions for the workers of one model card, and moves streams off a lost worker."""
+"""Carries out the router's decisions for the workers of one model card, and moves streams off a lost or sick worker."""
 
+import logging
 import time
 from dataclasses import dataclass, field
 
 from warmroute.frontend.backlog import Backlog
 from warmroute.frontend.limits import Limits
-from warmroute.frontend.losses import Fate, judge
+from warmroute.frontend.losses import KILLER_BAN_S, Fate, Killers, judge
 from warmroute.frontend.relay import relay
 from warmroute.frontend.stream import Stream
 from warmroute.frontend.tally import Tally
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
-from warmroute.protocol.errors import Fault, RequestError
-from warmroute.protocol.frames import Cancel, Resync, Step, Submit
-from warmroute.protocol.incidents import Incident, report
+from warmroute.protocol.errors import Fault, RequestError, internal_error
+from warmroute.protocol.frames import Cancel, Failure, Ping, Resync, Step, Submit
+from warmroute.protocol.incidents import Incident, report, report_exception
+from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
 from warmroute.routing.prefix import Prefix
 from warmroute.routing.router import Router
 from warmroute.routing.workers import WorkerState
 
+_log = logging.getLogger(__name__)
 # The head of the queue can change while no worker gains room. Trying it on every frame would cost too much.
 _RETRY_S = 0.05
+# A worker gives up on a frontend after five times as long.
+_PING_S = 1
+# What a stream that has lost its worker tells other frontends: the lowest priority that a client can have.
+_MOST_URGENT = -(2**63)
 
 
 class SupersededError(RequestError):
@@ -46,7 +53,9 @@ class Dispatcher:
         self._limits = limits
         self._tally = tally
         self._links: dict[str, _Link] = {}
-        self._dispatched_at = 0.0
+        self._killers = Killers()
+        self._dispatched_at = self._pinged_at = 0.0
+        self._waiting_priority: int | None = None
 
     def attach(self, worker: WorkerState, channel: Channel) -> None:
         self.router.workers[worker.id] = worker
@@ -68,12 +77,39 @@ class Dispatcher:
             )
             self._carry_out(fate, stream)
 
-    def submit(self, stream: Stream, prefix: Prefix, priority: int, body_bytes: int) -> None:
-        self.backlog.add(stream, prefix, priority, body_bytes)
+    def refuse_killer(self, request: TokenRequest) -> None:
+        if self._killers.has(request, time.monotonic()):
+            message = f"workers were lost on this same request, so it is refused for {KILLER_BAN_S} s: change it"
+            raise RequestError(message, fault=Fault.UNAVAILABLE, is_final=True)
+
+    def submit(self, stream: Stream, prefix: Prefix, priority: int, body_bytes: int, choice: int) -> None:
+        self.backlog.add(stream, prefix, priority, body_bytes, choice)
         self.dispatch()
+        # Without a rise in urgency the next ping is soon enough, so a queue that comes and goes costs few frames.
+        top = self.router.queue.top_priority()
+        if top is not None and (self._waiting_priority is None or top < self._waiting_priority):
+            self.ping()
+
+    def ping(self) -> None:
+        """Call a few times a second. Tells the workers that we are alive, and how urgent our queue is."""
+        now, top = time.monotonic(), self.router.queue.top_priority()
+        priority = None if top is None else int(max(top, _MOST_URGENT))
+        has_changed = priority != self._waiting_priority
+        if has_changed or now - self._pinged_at >= _PING_S:
+            self._waiting_priority, self._pinged_at = priority, now
+            for link in self._links.values():
+                if has_changed or link.streams or priority is not None:
+                    link.channel.send(Ping(priority))
+
+    def note_pause(self, worker: WorkerState) -> None:
+        """The worker's whole process has fallen silent for a while."""
+        was_set_aside = worker.health.is_set_aside
+        worker.health.note_pause(time.monotonic())
+        if worker.health.is_set_aside:
+            self._evacuate(worker, None if was_set_aside else "it keeps falling silent")
 
     def cancel(self, stream: Stream, *, has_client_left: bool) -> None:
-        if has_client_left and (stream.placement or stream in self.backlog):
+        if has_client_left and stream.placement:
             self.backlog.note_end(stream, was_given_up=True)
         self._withdraw(stream)
 
@@ -92,14 +128,20 @@ class Dispatcher:
                 stream.awaits_receipt = False
         for delta in relay(step.deltas, link.streams, worker.load, self._tally.between_tokens_time, now):
             if (stream := link.streams.get(delta.stream_id)) and stream.placement:
-                self._deliver(stream, stream.placement, delta, now)
+                try:
+                    self._deliver(stream, stream.placement, delta, now)
+                except Exception as error:
+                    self._fail_internally(stream, error)
         for failure in step.failures:
             if stream := link.streams.get(failure.stream_id):
-                self._unplace(stream)
-                stream.fail(RequestError(failure.message, fault=failure.fault, param=failure.param))
+                self._retry_or_fail(stream, worker, failure)
+        if step.is_stalled:
+            was_set_aside = worker.health.is_set_aside
+            worker.health.set_aside(now)
+            self._evacuate(worker, None if was_set_aside else "its engine has stalled")
         if worker.take_resync():
             link.channel.send(Resync())
-        if worker.settle(now) or now - self._dispatched_at >= _RETRY_S:
+        if worker.settle(now) or step.failures or now - self._dispatched_at >= _RETRY_S:
             self.dispatch()
 
     def dispatch(self) -> None:
@@ -115,7 +157,9 @@ class Dispatcher:
         stream.moves += 1
         self._tally.moves.inc()
         if fate is Fate.IS_A_KILLER:
-            self._give_up(stream, f"{stream.losses} workers were lost on this request, which may be what ends them")
+            self._killers.add(stream.request, time.monotonic())
+            reason = f"{stream.moves} workers were lost on this request, which may be what ends them"
+            self._give_up(stream, reason, is_final=True)
         elif fate is Fate.IS_CUT_SHORT:
             self._give_up(stream, "the worker was lost, and an answer of this kind cannot go on elsewhere: ask again")
         else:
@@ -128,14 +172,69 @@ class Dispatcher:
                 report(Incident.STREAM_ISOLATED, message, request=stream.client.request_id)
             self.backlog.put_back(stream, is_suspect=fate is Fate.GOES_ON_ALONE)
 
-    def _give_up(self, stream: Stream, reason: str) -> None:
+    def _give_up(self, stream: Stream, reason: str, *, is_final: bool = False) -> None:
         report(
             Incident.STREAM_FAILED,
             "request {request} failed: {reason}",
             request=stream.client.request_id,
             reason=reason,
         )
-        stream.fail(RequestError(reason, fault=Fault.UNAVAILABLE))
+        stream.fail(RequestError(reason, fault=Fault.UNAVAILABLE, is_final=is_final))
+
+    def _retry_or_fail(self, stream: Stream, worker: WorkerState, failure: Failure) -> None:
+        """A worker is blamed only once another has done better, so no client can have healthy workers set aside."""
+        self._unplace(stream)
+        if failure.fault is Fault.ENGINE:
+            worker.engine_failures += 1
+            if self._can_leave(stream, worker):
+                self._tally.retries.inc()
+                stream.accused, stream.failed_at_tokens = (*stream.accused, worker), len(stream.output_ids)
+                self._send_elsewhere(stream, worker)
+                return
+        stream.fail(RequestError(failure.message, fault=failure.fault, param=failure.param))
+
+    def _evacuate(self, worker: WorkerState, news: str | None) -> None:
+        if news:
+            self._report_set_aside(worker, news)
+        for stream in list(self._links[worker.id].streams.values()):
+            if self._can_leave(stream, worker):
+                self._withdraw(stream)
+                self._tally.moves.inc()
+                self._send_elsewhere(stream, worker)
+        self.dispatch()
+
+    def _can_leave(self, stream: Stream, worker: WorkerState) -> bool:
+        """Whether it could go on elsewhere, and a healthy worker is left that it has not tried."""
+        if len(stream.avoided) >= self._limits.moves or (stream.is_pinned and stream.taken_tokens):
+            return False
+        tried = (*stream.avoided, worker.id)
+        return any(not (other.health.is_set_aside or other.id in tried) for other in self.router.accepting())
+
+    def _send_elsewhere(self, stream: Stream, worker: WorkerState) -> None:
+        stream.avoided += (worker.id,)
+        if stream.is_pinned or not stream.output_ids:
+            stream.start_over()
+            # Nobody has seen anything of that worker's, so the answer names the next.
+            stream.first_worker_id = None
+        self.backlog.put_back(stream)
+
+    def _blame_accused(self, stream: Stream, now: float) -> None:
+        for worker in stream.accused:
+            was_set_aside = worker.health.is_set_aside
+            worker.health.note_failure(now)
+            if worker.health.is_set_aside and not was_set_aside:
+                self._report_set_aside(worker, "its engine fails requests that other workers serve")
+        stream.accused = ()
+
+    def _report_set_aside(self, worker: WorkerState, reason: str) -> None:
+        message = "worker {worker} is set aside, since {reason}: it gets a trial request now and then"
+        report(Incident.WORKER_SET_ASIDE, message, worker=worker.id, reason=reason)
+
+    def _fail_internally(self, stream: Stream, error: Exception) -> None:
+        message = "request {request} failed in the frontend"
+        report_exception(Incident.INTERNAL_ERROR, message, error, request=stream.client.request_id)
+        self._withdraw(stream)
+        stream.fail(internal_error())
 
     def _deliver(self, stream: Stream, placement: Placement, delta: Delta, now: float) -> None:
         if delta.cached_tokens is not None:
@@ -151,25 +250,43 @@ class Dispatcher:
                 self._tally.between_tokens_time.observe((now - stream.last_output_at) / tokens)
             stream.last_output_at = now
         stream.add(delta)
+        if stream.accused and (delta.finish_reason or len(stream.output_ids) > stream.failed_at_tokens):
+            self._blame_accused(stream, now)
         if delta.finish_reason:
+            self._note_success(placement.worker, now)
             latency_s = now - stream.client.arrived_at
             first_token_s = stream.first_token_s or latency_s
             self.router.usual.add(len(stream.output_ids), first_token_s=first_token_s, latency_s=latency_s)
             self._unplace(stream)
             self.backlog.note_end(stream, was_given_up=False)
-            self._tally.completed += 1
+            self._tally.note_finished(delta.finish_reason)
         elif stream.error:
             self._withdraw(stream)
+
+    def _note_success(self, worker: WorkerState, now: float) -> None:
+        was_set_aside = worker.health.is_set_aside
+        worker.health.note_success(now)
+        if was_set_aside and not worker.health.is_set_aside:
+            _log.info("worker %s has passed its trial, and gets its share again", worker.id)
 
     def _send(self, stream: Stream, placement: Placement) -> None:
         if stream.first_worker_id is None:
             stream.first_worker_id, stream.client.has_begun = placement.worker.id, True
-            self._tally.queue_time.observe(time.monotonic() - stream.client.arrived_at)
+            if not stream.avoided:
+                self._tally.queue_time.observe(time.monotonic() - stream.client.arrived_at)
+        stream.placed_at_tokens = len(stream.output_ids)
         stream.placement, stream.placed_at = placement, self._dispatched_at
         link = self._links[placement.worker.id]
         link.streams[stream.id] = stream
         stream.awaits_receipt = stream.moves > 0
-        submit = Submit(stream.id, stream.request, placement.prefill_tokens, stream.output_ids, stream.awaits_receipt)
+        submit = Submit(
+            stream.id,
+            stream.request,
+            placement.prefill_tokens,
+            stream.output_ids,
+            stream.awaits_receipt,
+            request_id=stream.client.request_id,
+        )
         link.channel.send(submit.packed())
 
     def _withdraw(self, stream: Stream) -> None:

@@ -5,14 +5,14 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
-from warmroute.frontend.caller import Caller
+from warmroute.frontend.caller import Arrival
 from warmroute.frontend.dispatcher import Dispatcher, SupersededError
 from warmroute.frontend.offload import QUICK_TOKENIZER_BYTES, sized_call
 from warmroute.frontend.order import Order, Prompt, checked_prompts
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import ServedModel
 from warmroute.frontend.stream import Client, Piece, Stream
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import Fault, RequestError
 
 
 @dataclass(frozen=True)
@@ -29,34 +29,26 @@ class Exchange:
     # Of the revision that answers.
     encoder: PromptEncoder
 
-    def __init__(
-        self,
-        model: ServedModel,
-        order: Order,
-        body_bytes: int,
-        request_id: str,
-        caller: Caller,
-        *,
-        is_local: bool = False,
-    ) -> None:
-        """Only a local client, which is whoever runs this process, may read the text of an engine's failure."""
-        self._is_local = is_local
+    def __init__(self, model: ServedModel, order: Order, arrival: Arrival) -> None:
         self._is_open = False
         self.prompts: list[Prompt] = []
         # Each prompt's choices in turn.
         self.streams: list[Stream] = []
         self._model = model
         self._order = order
-        self._caller = caller
-        self._body_bytes = body_bytes
+        self._arrival = arrival
+        self._caller = arrival.caller
+        self._body_bytes = arrival.body_bytes
         self._dispatcher: Dispatcher | None = None
         self._first_choices: list[Stream] = []
         self._news = asyncio.Event()
-        self._client = Client(request_id, time.monotonic(), order.stream, self._news.set)
+        self._client = Client(
+            arrival.request_id, arrival.caller.id, arrival.memory, time.monotonic(), order.stream, self._news.set
+        )
 
     async def start(self) -> str:
         """Returns the id of the worker first chosen: at the first output, or for a whole answer at its end."""
-        self._model.admit(self._order.choices, self._body_bytes, self._order.priority)
+        self._model.admit(self._order.choices, self._body_bytes, self._caller.id, self._order.priority)
         self._is_open = True
         self._model.open_requests += 1
         while True:
@@ -65,11 +57,16 @@ class Exchange:
                 self._news.clear()
                 await self._news.wait()
             if error is None:
-                return next(stream.first_worker_id for stream in self.streams if stream.first_worker_id)
+                assert self.first_worker_id is not None
+                return self.first_worker_id
             if not isinstance(error, SupersededError):
                 raise error
             # Nothing has been sent, so the request can be rendered again for the new revision.
             self._cancel_streams()
+
+    @property
+    def first_worker_id(self) -> str | None:
+        return next((stream.first_worker_id for stream in self.streams if stream.first_worker_id), None)
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         """Whatever is new, until every choice has finished. The text that precedes a failure comes before it."""
@@ -95,7 +92,7 @@ class Exchange:
         return Usage(
             prompt_tokens=sum(stream.token_counts[0] for stream in self._first_choices),
             completion_tokens=sum(stream.token_counts[1] for stream in self.streams),
-            cached_tokens=cached_tokens if self._caller.may_see_hits(self.encoder.card) else None,
+            cached_tokens=cached_tokens if self.streams and self._caller.may_see_hits(self.encoder.card) else None,
             reasoning_tokens=_known_sum(stream.reasoning_tokens for stream in self.streams),
         )
 
@@ -105,6 +102,15 @@ class Exchange:
         if self._is_open:
             self._is_open = False
             self._model.open_requests -= 1
+            self._count()
+
+    def _count(self) -> None:
+        tally, reason = self._model.tally, "error" if self._error() else "abort"
+        if self._client.has_begun:
+            tally.input_tokens.inc(sum(stream.token_counts[0] for stream in self._first_choices))
+            tally.output_tokens.inc(sum(stream.token_counts[1] for stream in self.streams))
+            if unfinished := sum(not stream.finish_reason for stream in self.streams):
+                tally.finished[reason].inc(unfinished)
 
     def _cancel_streams(self) -> None:
         if self._dispatcher:
@@ -113,29 +119,36 @@ class Exchange:
                 self._dispatcher.cancel(stream, has_client_left=has_client_left)
 
     async def _submit(self) -> None:
-        with self._model.waiting(self._order.choices, self._body_bytes):
+        async with self._model.waiting(self._order.choices, self._body_bytes, self._order.priority):
             revision = await self._model.choose_revision()
             inline_bytes = QUICK_TOKENIZER_BYTES if revision.encoder.is_quick else None
             self.prompts = await sized_call(
                 self._body_bytes, lambda: checked_prompts(self._order, revision.encoder, self._caller), inline_bytes
             )
+        for prompt in self.prompts:
+            revision.dispatcher.refuse_killer(prompt.choices[0])
         self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
         self.streams, self._first_choices, self._client.held_scores = [], [], 0
         queued_bytes = self._body_bytes // self._order.choices
         for prompt in self.prompts:
             choices = [Stream(self._client, request, prompt.guessed_ids) for request in prompt.choices]
-            self.streams += choices
             self._first_choices.append(choices[0])
             # A prompt is hashed once, however many choices it has.
             prefix = choices[0].prefix()
             for stream in choices:
-                revision.dispatcher.submit(stream, prefix, self._order.priority, queued_bytes)
+                self.streams.append(stream)
+                revision.dispatcher.submit(stream, prefix, self._order.priority, queued_bytes, len(self.streams) - 1)
 
     def _can_answer(self) -> bool:
         return (any if self._order.stream else all)(stream.has_news for stream in self.streams)
 
     def _error(self) -> RequestError | None:
-        return next((stream.error for stream in self.streams if stream.error), None)
+        error = next((stream.error for stream in self.streams if stream.error), None)
+        if error and error.fault is Fault.ENGINE and not self._arrival.is_local:
+            # The engine's own words can quote a password, or another client's prompt.
+            message = f"the engine failed on request {self._arrival.request_id}: see the worker's log"
+            return RequestError(message, fault=Fault.ENGINE)
+        return error
 
 
 def _known_sum(counts: Iterable[int | None]) -> int | None:

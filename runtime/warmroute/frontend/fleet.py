@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 
 from warmroute.frontend import contact
-from warmroute.frontend.body_budget import BodyBudget
 from warmroute.frontend.contact import Contact
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.memory import give_back_memory
+from warmroute.frontend.memory_budget import MemoryBudget
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import Revision, ServedModel
 from warmroute.frontend.tally import Tallies, Tally
@@ -46,7 +46,7 @@ class Fleet:
         self.models: dict[str, ServedModel] = {}
         # Every name that a client may use: each model's own, and its aliases.
         self.names: dict[str, ServedModel] = {}
-        self.bodies = BodyBudget(limits.all_bodies_bytes)
+        self.memory = MemoryBudget(limits.memory_bytes)
         self.request_metrics = tallies.requests
         self.has_listing = False
         self._key = key
@@ -67,6 +67,7 @@ class Fleet:
         return self.models[name]
 
     def find_model(self, name: str | None) -> ServedModel:
+        name = name or None
         if name is None and len(self.models) == 1:
             (name,) = self.models
         if name is None or name not in self.names:
@@ -107,6 +108,9 @@ class Fleet:
             await asyncio.sleep(contact.CHECK_S)
             for each in self._contacts.values():
                 each.check()
+            for model in self.models.values():
+                for revision in model.revisions.values():
+                    revision.dispatcher.ping()
 
     async def _follow(self, model: ServedModel, record: ModelRecord) -> None:
         """A key that goes missing may be etcd's fault, so it does not end a connection that works."""
@@ -128,6 +132,8 @@ class Fleet:
                     )
             await asyncio.sleep(random.uniform(0.5, 1) * min(3, 0.25 * (failures + 1)))
         self._followed.remove(record.worker_id)
+        # Its index can have taken many megabytes.
+        await asyncio.to_thread(give_back_memory)
 
     async def _connect_and_listen(self, model: ServedModel, record: ModelRecord) -> None:
         async def connect() -> Channel:
@@ -149,9 +155,9 @@ class Fleet:
             if known is None:
                 give_back_memory()
             del known
-            self._contacts[worker.id] = Contact(model, worker, record.host, channel, pulse)
+            self._contacts[worker.id] = Contact(model, revision.dispatcher, worker, record.host, channel, pulse)
             cleanup.callback(self._contacts.pop, worker.id)
-            await self._contacts[worker.id].listen(revision.dispatcher)
+            await self._contacts[worker.id].listen()
 
     async def _revision(
         self, model: ServedModel, digest: str, known: Revision | None, card: ModelCard | None

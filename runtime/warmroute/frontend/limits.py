@@ -13,12 +13,13 @@ MAX_CONSTRAINT_CHARS = 256 << 10
 MAX_TOOLS_CHARS = 2 << 20
 # An engine can have a lower limit: vLLM's is 20 unless --max-logprobs raises it.
 MAX_TOP_LOGPROBS = 1024
-# Logprobs of one request that its client has yet to read. Each takes over 100 bytes.
-MAX_HELD_SCORES = 2 << 20
+# Logprobs of one request that its client has yet to read. Writing so many holds up every stream for about 50 ms.
+MAX_HELD_SCORES = 1 << 19
 # Twice a prompt of a million token ids. Parsing holds up every stream, for about 50 ms a million.
 MAX_JSON_VALUES = 2 << 20
-# These take ten times as long.
-MAX_JSON_OBJECTS = 1 << 17
+# Objects and arrays take ten times as long, and strings, keys among them, five times.
+MAX_JSON_CONTAINERS = 1 << 17
+MAX_JSON_STRINGS = 1 << 19
 # Each choice takes its own copy of the prompt to a worker, and of its echo to the client.
 MAX_ORDER_BYTES = 64 << 20
 MAX_REQUEST_ID_CHARS = 256
@@ -32,8 +33,8 @@ STALLED_READER_S = 300
 class Limits:
     # A million tokens of text are about 4 MB.
     body_bytes: int = 16 << 20
-    # Of all the bodies that are being received or parsed, over HTTP and gRPC together.
-    all_bodies_bytes: int = 64 << 20
+    # What all open requests may take together, by the estimates in memory_budget.py.
+    memory_bytes: int = 512 << 20
     # How long a client has for its request's body.
     body_wait_s: float = 120
     # Prompts times n, for one request.

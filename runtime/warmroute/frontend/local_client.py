@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import secrets
+import sys
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 import msgspec
 
-from warmroute.frontend.caller import ANONYMOUS
+from warmroute.frontend.caller import ANONYMOUS, Arrival
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.memory_budget import MemoryBudget
 from warmroute.frontend.offload import sized_call
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.chat_format import ChatFormat
@@ -77,9 +79,11 @@ class LocalClient:
             raw = msgspec.json.encode({**self._params, **fields})
         except UnicodeError:
             raise RequestError("the text is not valid Unicode: save it as UTF-8") from None
-        body = await sized_call(len(raw), lambda: ChatBody.parse(raw))
+        body = await sized_call(len(raw), lambda: ChatBody.parse(raw.decode()))
         model, request_id = self._fleet.find_model(self._name), secrets.token_hex(16)
-        exchange = Exchange(model, body, len(raw), request_id, ANONYMOUS, is_local=True)
+        # Its user decides how much is asked at once.
+        memory = MemoryBudget(sys.maxsize).reservation(ANONYMOUS.id)
+        exchange = Exchange(model, body, Arrival(request_id, ANONYMOUS, len(raw), memory, is_local=True))
         return exchange, ChatFormat(body, exchange, model.name, request_id)
 
 

@@ -5,7 +5,7 @@ import gc
 
 
 def give_back_memory() -> None:
-    """Building a tokenizer takes twice what it keeps, and glibc would hold on to the rest."""
+    """glibc would hold on to what a large request, or the building of a tokenizer, has taken for a moment."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

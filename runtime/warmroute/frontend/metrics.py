@@ -14,8 +14,9 @@ _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 
 _PER_MODEL: list[tuple[str, str, Callable[[ServedModel], float]]] = [
     ("queue_depth", "Requests waiting for a worker", ServedModel.queue_depth),
+    ("queue_bytes", "The size of the bodies of those requests", ServedModel.waiting_bytes),
     ("requests_in_flight", "Requests on workers", lambda m: sum(worker.own_streams for worker in m.workers())),
-    ("workers", "Connected workers that take requests", lambda m: sum(worker.is_accepting for worker in m.workers())),
+    ("workers", "Connected workers that take requests", lambda m: sum(worker.is_serving for worker in m.workers())),
 ]
 _PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
     (_Gauge, "kv_hit_rate", "Cached share of recent prompts' tokens, by the engine's count", lambda w: w.measured.rate),
@@ -26,6 +27,8 @@ _PER_WORKER: list[tuple[_Family, str, str, Callable[[WorkerState], float]]] = [
     (_Counter, "predicted_cached_tokens", "Those it expected to be cached", lambda w: w.predicted.hits.cached_tokens),
     (_Gauge, "kv_index_trusted", "0 while the engine finds less than was predicted", lambda w: w.audit.is_trusted),
     (_Counter, "kv_resyncs", "Snapshots of the cache that this frontend asked for", lambda w: w.resyncs),
+    (_Gauge, "worker_set_aside", "1 while it gets only trial requests", lambda w: w.health.is_set_aside),
+    (_Counter, "engine_failures", "Requests of this frontend that its engine failed", lambda w: w.engine_failures),
     (_Gauge, "prefill_seconds_per_token", "What the router takes it to be", lambda w: w.rates.prefill_token_s),
     (_Gauge, "step_seconds", "What the router takes a decode step to last", lambda w: w.step_s),
 ]
@@ -37,6 +40,9 @@ class FleetMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         models = self._fleet.models.values()
+        yield GaugeMetricFamily(
+            "warmroute_request_memory_bytes", "What open requests are estimated to take", self._fleet.memory.held_bytes
+        )
         for name, meaning, read_model in _PER_MODEL:
             gauge = GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["model"])
             for model in models:

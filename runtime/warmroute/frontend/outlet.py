@@ -13,6 +13,8 @@ class Outlet:
     # False while the client has yet to take what was written before, and once it has gone.
     is_clear: bool = True
     is_closed: bool = False
+    # Nothing has been written since whoever keeps the stream alive last looked.
+    is_quiet: bool = True
     # The server has all the requests that it has room for, so this one must not keep its connection.
     is_surplus: bool = False
     on_close: Callable[[], object] | None = None

@@ -31,6 +31,7 @@ def relay(
             or (placement := stream.placement) is None
             or not (tap.outlet.is_clear and placement.is_decoding and delta.token_ids)
             or delta.finish_reason
+            or stream.accused
             or (text := _reasoning(delta) if tap.is_for_reasoning else None if delta.details else delta.text) is None
         ):
             yield delta
@@ -38,7 +39,13 @@ def relay(
         if text:
             quoted = _encode(text)
             # One chunk of HTTP/1.1's chunked encoding.
-            tap.outlet.write(b"%x\r\n%b%b%b\r\n" % (tap.size + len(quoted), tap.head, quoted, tap.tail))
+            try:
+                tap.outlet.write(b"%x\r\n%b%b%b\r\n" % (tap.size + len(quoted), tap.head, quoted, tap.tail))
+            except RuntimeError:
+                # uvloop raises this once the connection has closed, which the request's task is about to hear.
+                yield delta
+                continue
+            tap.outlet.is_quiet = False
         tokens = len(delta.token_ids)
         stream.output_ids += delta.token_ids
         stream.taken_tokens += tokens

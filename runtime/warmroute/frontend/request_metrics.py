@@ -22,6 +22,12 @@ class RequestMetrics:
             registry=registry,
         )
 
+    def add_model(self, model: str) -> None:
+        """A rate misses a series that starts at 1, so those that the alert on errors reads start at 0."""
+        for route in ("/v1/chat/completions", "/v1/completions"):
+            for status in (200, 500, 503):
+                self._requests.labels(model, route, status)
+
     def observe(self, *, model: str, route: str, status: int, duration_s: float) -> None:
         """No label may be a client's own text. `model` is empty where none was found.
 

@@ -3,16 +3,34 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from warmroute.frontend.backlog import Backlog
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.tally import Tally
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.routing.workers import WorkerState
+
+# Requests with many choices or a large body may fill only this share of the queue, so that others still get in.
+_SHARE_FOR_LARGE = 0.8
+_FEW_CHOICES = 8
+_SMALL_BODY_BYTES = 1 << 20
+# With no worker there is no pace to go by, and a model takes at least this long to load.
+_COLD_RETRY_AFTER_S = 30
+
+
+@dataclass(frozen=True, slots=True)
+class _Size:
+    """What a request takes of the queue, and how urgent it is."""
+
+    choices: int
+    body_bytes: int
+    priority: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +50,7 @@ class ServedModel:
         self.open_requests = 0
         self._limits = limits
         # Of requests that are waiting for a first worker, or are being tokenized.
+        self._untokenized: dict[asyncio.Timeout, _Size] = {}
         self._untokenized_choices = 0
         self._untokenized_bytes = 0
         self._has_workers = asyncio.Event()
@@ -58,34 +77,84 @@ class ServedModel:
         for revision in self.revisions.values():
             revision.dispatcher.fail_all(error)
 
-    @contextmanager
-    def waiting(self, choices: int, body_bytes: int) -> Iterator[None]:
-        """Counts a request as queued before a dispatcher has it."""
+    @asynccontextmanager
+    async def waiting(self, choices: int, body_bytes: int, priority: int = 0) -> AsyncIterator[None]:
+        """Counts a request as queued before a dispatcher has it. It raises if the request has to give way."""
+        interruption = asyncio.timeout(None)
+        self._untokenized[interruption] = _Size(choices, body_bytes, priority)
         self._untokenized_choices += choices
         self._untokenized_bytes += body_bytes
         try:
-            yield
+            async with interruption:
+                yield
+        except TimeoutError:
+            raise self.tally.refuse(self._expected_wait_s(priority)) from None
         finally:
-            self._untokenized_choices -= choices
-            self._untokenized_bytes -= body_bytes
+            self._forget_untokenized(interruption)
 
-    def admit(self, choices: int, body_bytes: int, priority: int = 0) -> None:
-        limits, depth = self._limits, self.queue_depth()
-        if choices > limits.choices:
-            raise RequestError(f"prompts times n is {choices}: one request can have {limits.choices}", param="n")
+    def admit(self, choices: int, body_bytes: int, caller_id: str, priority: int = 0) -> None:
+        """Raises unless the request may wait. Less urgent ones are refused to make room for it."""
+        if choices > self._limits.choices:
+            message = f"prompts times n is {choices}: one request can have {self._limits.choices}"
+            raise RequestError(message, param="n")
         self.tally.arrived += choices
-        is_full = depth + choices > limits.queue_depth or self.waiting_bytes() + body_bytes > limits.queue_bytes
-        backlogs = [each.dispatcher.backlog for each in self.revisions.values() if each.dispatcher.router.accepting()]
-        if is_full or (backlogs and all(backlog.is_hopeless(priority) for backlog in backlogs)):
-            raise self.tally.refuse()
+        backlogs = self._live_backlogs()
+        is_hopeless = backlogs and all(backlog.is_hopeless(caller_id, priority) for backlog in backlogs)
+        while is_hopeless or not self._has_room(choices, body_bytes):
+            if is_hopeless or not self._refuse_least_urgent(above=priority):
+                raise self.tally.refuse(self._expected_wait_s(priority))
 
-    async def encoder(self, body_bytes: int) -> PromptEncoder:
+    async def encoder(self, body_bytes: int, caller_id: str) -> PromptEncoder:
         """For a request that needs no engine. At zero workers it waits, and so wakes one, unless a card is known."""
         if self.revisions:
             return next(reversed(self.revisions.values())).encoder
-        self.admit(1, body_bytes)
-        with self.waiting(1, body_bytes):
+        self.admit(1, body_bytes, caller_id)
+        async with self.waiting(1, body_bytes):
             return (await self.choose_revision()).encoder
+
+    def _has_room(self, choices: int, body_bytes: int) -> bool:
+        limits, depth = self._limits, self.queue_depth()
+        # However the queue's size is set, a request within the limits fits an empty one.
+        if not depth:
+            return True
+        depth_share = _SHARE_FOR_LARGE if choices > _FEW_CHOICES else 1
+        bytes_share = _SHARE_FOR_LARGE if body_bytes > _SMALL_BODY_BYTES else 1
+        return (
+            depth + choices <= limits.queue_depth * depth_share
+            and self.waiting_bytes() + body_bytes <= limits.queue_bytes * bytes_share
+        )
+
+    def _refuse_least_urgent(self, *, above: int) -> bool:
+        """Returns whether there was a request whose priority is above that one, which means less urgent."""
+        candidates: list[tuple[float, Callable[[], None]]] = []
+        if self._untokenized:
+            # Of equals, the one that came last.
+            interruption, size = max(reversed(self._untokenized.items()), key=lambda each: each[1].priority)
+            candidates.append((size.priority, partial(self._interrupt, interruption)))
+        for revision in self.revisions.values():
+            if entry := revision.dispatcher.backlog.least_urgent(above=above):
+                candidates.append((entry.priority, partial(revision.dispatcher.backlog.refuse, entry.ticket.client)))
+        priority, refuse = max(candidates, key=lambda candidate: candidate[0], default=(above, None))
+        if refuse is None or priority <= above:
+            return False
+        refuse()
+        return True
+
+    def _interrupt(self, interruption: asyncio.Timeout) -> None:
+        self._forget_untokenized(interruption)
+        interruption.reschedule(0)
+
+    def _forget_untokenized(self, interruption: asyncio.Timeout) -> None:
+        if size := self._untokenized.pop(interruption, None):
+            self._untokenized_choices -= size.choices
+            self._untokenized_bytes -= size.body_bytes
+
+    def _live_backlogs(self) -> list[Backlog]:
+        return [each.dispatcher.backlog for each in self.revisions.values() if each.dispatcher.router.accepting()]
+
+    def _expected_wait_s(self, priority: int) -> float:
+        waits_s = [backlog.expected_wait_s(priority) for backlog in self._live_backlogs()]
+        return min(waits_s, default=_COLD_RETRY_AFTER_S)
 
     async def choose_revision(self) -> Revision:
         """Waits for a worker, then gives each revision its share of the requests."""

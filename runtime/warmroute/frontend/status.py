@@ -1,7 +1,7 @@
 """The frontend's report to `warmroute status`."""
 
 from warmroute.frontend.fleet import Fleet
-from warmroute.protocol.status import FrontendReport, ModelReport, WorkerReport
+from warmroute.protocol.status import FrontendReport, ModelReport, State, WorkerReport
 from warmroute.routing.workers import WorkerState
 
 
@@ -17,7 +17,7 @@ def status_report(fleet: Fleet) -> FrontendReport:
 def _worker_report(worker: WorkerState) -> WorkerReport:
     return WorkerReport(
         id=worker.id,
-        state="silent" if worker.is_silent else "draining" if worker.draining else "serving",
+        state=_state(worker),
         running=worker.load.streams - worker.load.prefilling_streams,
         waiting=worker.load.prefilling_streams,
         max_running=worker.engine.max_running,
@@ -28,3 +28,11 @@ def _worker_report(worker: WorkerState) -> WorkerReport:
         routed_tokens=worker.predicted.hits.prompt_tokens,
         predicted_hit_rate=worker.predicted.hits.rate,
     )
+
+
+def _state(worker: WorkerState) -> State:
+    if worker.is_silent:
+        return "silent"
+    if worker.draining:
+        return "draining"
+    return "set-aside" if worker.health.is_set_aside else "serving"

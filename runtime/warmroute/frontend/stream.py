@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from itertools import count
 
 from warmroute.frontend.limits import MAX_HELD_SCORES
+from warmroute.frontend.memory_budget import BYTES_PER_SCORE, Reservation
 from warmroute.frontend.outlet import Tap
 from warmroute.protocol.deltas import Delta, Details, FinishReason
 from warmroute.protocol.errors import RequestError
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.placement import Placement
 from warmroute.routing.prefix import Prefix
+from warmroute.routing.workers import WorkerState
 
 _ids = count()
 
@@ -32,6 +34,8 @@ class Client:
     """What the streams of one request share."""
 
     request_id: str
+    caller_id: str
+    memory: Reservation
     arrived_at: float
     # For a whole answer, a stream has no news before its end.
     is_live: bool
@@ -53,16 +57,22 @@ class Stream:
         # Where it is and has been: the dispatcher keeps these.
         self.placement: Placement | None = None
         self.placed_at = 0.0
+        self.placed_at_tokens = 0
         self.waited_s = 0.0
         self.first_worker_id: str | None = None
         self.first_token_s: float | None = None
         self.last_output_at = -math.inf
         self.moves = 0
         # The workers that have crashed under it lately.
-        self.losses = 0
+        self.losses = 0.0
         self.is_suspect = False
         self.was_excused = False
         self.awaits_receipt = False
+        # The ids of the workers whose engines have failed it or stalled under it.
+        self.avoided: tuple[str, ...] = ()
+        # Those that failed it, and how far it had come. If it comes further elsewhere, the fault was theirs.
+        self.accused: tuple[WorkerState, ...] = ()
+        self.failed_at_tokens = 0
 
         self._guessed_ids = guessed_ids
         self._held_scores = 0
@@ -83,7 +93,7 @@ class Stream:
         # These grow while the client is slow to read, so a slow client gets fewer, longer chunks.
         self._texts: list[str] = []
         self._details: Details | None = None
-        self._hold_scores(-self._held_scores)
+        self._release_scores()
 
     @property
     def token_counts(self) -> tuple[int, int]:
@@ -104,7 +114,7 @@ class Stream:
 
     def add(self, delta: Delta) -> None:
         # What a worker finds of a stream that has moved is no hit of the client's.
-        if self.cached_tokens is None and not (self.moves and self.output_ids):
+        if self.cached_tokens is None and not self.placed_at_tokens:
             self.cached_tokens = delta.cached_tokens
         self.output_ids += delta.token_ids
         self.finish_reason = delta.finish_reason
@@ -124,8 +134,10 @@ class Stream:
         token_ids = self.output_ids[self.taken_tokens :]
         piece = Piece(index, token_ids, "".join(self._texts), self.finish_reason, self._details)
         self._texts, self._details, self.has_news, self.taken_tokens = [], None, False, len(self.output_ids)
-        if self._held_scores:
-            self._hold_scores(-self._held_scores)
+        if not self.client.is_live:
+            # Its scores are in use until the whole answer has been sent.
+            self._held_scores = 0
+        self._release_scores()
         return piece
 
     def _add_details(self, details: Details) -> None:
@@ -137,11 +149,22 @@ class Stream:
             self._details.extend(details)
         else:
             self._details = details
-        self._hold_scores(sum(map(len, details.scores)) + sum(map(len, details.prompt_scores or ())))
-        if self.client.held_scores > MAX_HELD_SCORES:
-            message = f"over {MAX_HELD_SCORES} logprobs are waiting to be sent: ask for fewer, or read them as a stream"
-            self.fail(RequestError(message, param="logprobs"))
+        if count := sum(map(len, details.scores)) + sum(map(len, details.prompt_scores or ())):
+            try:
+                self._hold_scores(count)
+            except RequestError as error:
+                self.fail(error)
 
     def _hold_scores(self, count: int) -> None:
+        if self.client.held_scores + count > MAX_HELD_SCORES:
+            message = f"over {MAX_HELD_SCORES} logprobs are waiting to be sent: ask for fewer, or read them as a stream"
+            raise RequestError(message, param="logprobs")
+        self.client.memory.take(count * BYTES_PER_SCORE)
         self._held_scores += count
         self.client.held_scores += count
+
+    def _release_scores(self) -> None:
+        if self._held_scores:
+            self.client.memory.give_back(self._held_scores * BYTES_PER_SCORE)
+            self.client.held_scores -= self._held_scores
+            self._held_scores = 0

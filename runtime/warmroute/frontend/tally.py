@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from warmroute.frontend.request_metrics import RequestMetrics
+from warmroute.protocol.deltas import FinishReason
 from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.incidents import Incident, report
 
@@ -19,6 +21,8 @@ _WAIT_BUCKETS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 _TOKEN_BUCKETS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10, math.inf)
 # Refusals this far apart belong to two overloads.
 _OVERLOADS_APART_S = 30
+# As in vLLM's own series, "abort" is for a client that has left.
+_REASONS = (*get_args(FinishReason), "abort", "error")
 
 
 class Timings:
@@ -66,6 +70,16 @@ class Tallies:
         )
         self.requests = RequestMetrics(registry)
         self.moves = Counter("warmroute_stream_moves", "Streams that lost their worker", ["model"], registry=registry)
+        self.retries = Counter(
+            "warmroute_stream_retries", "Streams tried again after an engine failed", ["model"], registry=registry
+        )
+        self.input_tokens = Counter(
+            "warmroute_input_tokens", "Tokens of clients' prompts", ["model"], registry=registry
+        )
+        self.output_tokens = Counter("warmroute_output_tokens", "Tokens of answers", ["model"], registry=registry)
+        self.finished = Counter(
+            "warmroute_finished_choices", "Answers that have ended, by why", ["model", "reason"], registry=registry
+        )
         self.refusals = Counter(
             "warmroute_refusals", "Requests, or choices, that got 429", ["model"], registry=registry
         )
@@ -77,6 +91,11 @@ class Tally:
         self.first_token_time = tallies.first_token.of(model_name)
         self.between_tokens_time = tallies.between_tokens.of(model_name)
         self.moves = tallies.moves.labels(model_name)
+        self.retries = tallies.retries.labels(model_name)
+        self.input_tokens = tallies.input_tokens.labels(model_name)
+        self.output_tokens = tallies.output_tokens.labels(model_name)
+        self.finished = {reason: tallies.finished.labels(model_name, reason) for reason in _REASONS}
+        tallies.requests.add_model(model_name)
         # Choices since the start, for the autoscaler.
         self.arrived = 0
         self.completed = 0
@@ -84,10 +103,14 @@ class Tally:
         self._refusals = tallies.refusals.labels(model_name)
         self._refused_at = -math.inf
 
-    def refuse(self) -> RequestError:
+    def note_finished(self, reason: FinishReason) -> None:
+        self.completed += 1
+        self.finished[reason].inc()
+
+    def refuse(self, retry_after_s: float) -> RequestError:
         self._refusals.inc()
         if time.monotonic() - self._refused_at > _OVERLOADS_APART_S:
             message = "{model} has more requests than its workers can serve: refusing the excess"
             report(Incident.OVERLOAD, message, model=self._model_name)
         self._refused_at = time.monotonic()
-        return RequestError("the queue is full: try again shortly", fault=Fault.QUEUE_FULL)
+        return RequestError("the queue is full: try again shortly", fault=Fault.QUEUE_FULL, retry_after_s=retry_after_s)

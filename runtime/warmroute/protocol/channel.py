@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar, cast
 import msgspec
 
 from warmroute.protocol.errors import first_line
-from warmroute.protocol.frames import FRAME_TYPES, VERSION, Frame, Submit, Unreadable
+from warmroute.protocol.frames import VERSION, Frame, Submit, Unreadable
 from warmroute.protocol.incidents import Incident, report
 
 # A model card or a cache snapshot is tens of megabytes at most.
@@ -37,8 +37,6 @@ class ChannelError(ConnectionError):
 
 class Channel(asyncio.Protocol):
     def __init__(self, on_connection: Callable[["Channel"], object] = lambda _: None) -> None:
-        # The older of the two ends' versions, once the peer has spoken. Send nothing that it lacks.
-        self.version = VERSION
         self._on_connection = on_connection
         self._buffer = bytearray()
         self._end: Exception | None = None
@@ -80,7 +78,7 @@ class Channel(asyncio.Protocol):
             self._drop(f"one for it cannot be written: {type(error).__name__}")
             self.abort()
         else:
-            self.transport.write(_HEADER.pack(len(payload), self.version) + payload)
+            self.transport.write(_HEADER.pack(len(payload), VERSION) + payload)
 
     async def receive(self, max_bytes: int = _MAX_FRAME_BYTES) -> Frame | Unreadable:
         """Raises for a lost frame that may have held tokens: its streams can only go on over a new connection."""
@@ -156,34 +154,32 @@ class Channel(asyncio.Protocol):
     def _take_frame(self, max_bytes: int) -> Frame | Unreadable | None:
         """None until a whole one is there."""
         buffer = self._buffer
-        while len(buffer) >= _HEADER.size:
-            size, version = _HEADER.unpack_from(buffer)
-            if size > max_bytes or version != self.version:
-                self._check_header(size, version, max_bytes)
-            if len(buffer) < (end := _HEADER.size + size):
-                break
-            payload = buffer[_HEADER.size : end]
-            del buffer[:end]
-            try:
-                return _decoder.decode(payload)
-            except (ValueError, RecursionError) as error:
-                # A message of msgspec's names the field, and not its value.
-                problem, outline = first_line(error), _outline(payload)
-            self._drop(problem)
-            if outline.type == Submit.__name__ and outline.stream_id is not None:
-                return Unreadable(outline.stream_id, problem)
-            if not outline.type or outline.type in FRAME_TYPES:
-                raise ChannelError("it sent a malformed frame")
-        return None
+        if len(buffer) < _HEADER.size:
+            return None
+        size, version = _HEADER.unpack_from(buffer)
+        if size > max_bytes or version != VERSION:
+            self._refuse_header(size, version, max_bytes)
+        if len(buffer) < (end := _HEADER.size + size):
+            return None
+        payload = buffer[_HEADER.size : end]
+        del buffer[:end]
+        try:
+            return _decoder.decode(payload)
+        except (ValueError, RecursionError) as error:
+            # A message of msgspec's names the field, and not its value.
+            problem, outline = first_line(error), _outline(payload)
+        self._drop(problem)
+        if outline.type == Submit.__name__ and outline.stream_id is not None:
+            return Unreadable(outline.stream_id, problem)
+        raise ChannelError("it sent a malformed frame")
 
-    def _check_header(self, size: int, version: int, max_bytes: int) -> None:
+    def _refuse_header(self, size: int, version: int, max_bytes: int) -> NoReturn:
         if size > max_bytes:
-            self._drop(problem := f"it announced {size} bytes, over the limit of {max_bytes}")
-            raise ChannelError(problem)
-        if abs(version - VERSION) > 1:
-            self._drop(problem := f"it has protocol version {version}, and this release {VERSION}")
-            raise ChannelError(f"{problem}: upgrade one release at a time")
-        self.version = min(self.version, version)
+            problem = f"it announced {size} bytes, over the limit of {max_bytes}"
+        else:
+            problem = f"it has protocol version {version}, and this release {VERSION}: run one release on both sides"
+        self._drop(problem)
+        raise ChannelError(problem)
 
     def _drop(self, problem: str) -> None:
         report(

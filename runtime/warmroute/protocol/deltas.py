@@ -9,7 +9,8 @@ from warmroute.protocol.requests import TokenId
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
-class Score(Struct, frozen=True, array_like=True):
+# There can be a million of these, which the garbage collector need not visit.
+class Score(Struct, frozen=True, array_like=True, gc=False):
     token_id: int
     # None for a prompt's first token, which nothing predicts.
     logprob: float | None

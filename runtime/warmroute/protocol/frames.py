@@ -1,17 +1,16 @@
 """The messages on the connection between a frontend and a worker.
 
 The worker opens with Challenge, the frontend answers Hello, the worker answers Welcome. From then on the frontend
-sends Submit, Cancel and Resync, and the worker sends Step.
+sends Submit, Cancel, Resync and Ping, and the worker sends Step.
 
-A release works with the one before and the one after. It may add optional fields and kinds of frame, which an older
-reader skips. In a request, which must be served whole or not at all, an unknown field fails that request alone. Any
-other change raises VERSION, and is sent only where `Channel.version` allows it.
+The protocol has one version, and peers of different versions refuse each other. A release may add an optional field,
+which an older reader skips. In a request, which must be served whole or not at all, an unknown field fails that request
+alone. Any other change raises VERSION.
 """
 
 import sys
 from array import array
 from dataclasses import dataclass
-from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,7 +21,7 @@ from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault
 from warmroute.protocol.requests import TokenId, TokenRequest
 
-VERSION = 1
+VERSION = 2
 # An idle worker still sends a Step this often, so that silence means trouble.
 HEARTBEAT_S = 0.5
 
@@ -93,6 +92,8 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     wants_receipt: bool = False
     # In place of the request's token ids: 4 bytes for each, little-endian. A frontend then never walks a long prompt.
     packed_ids: bytes = b""
+    # For the worker's log.
+    request_id: str = ""
 
     def __post_init__(self) -> None:
         if len(self.packed_ids) % 4:
@@ -121,6 +122,13 @@ class Resync(Struct, frozen=True, tag=True):
     """Asks for a snapshot of the cache."""
 
 
+class Ping(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Shows that a frontend which has streams here, or requests waiting, is alive."""
+
+    # The priority of its most urgent request that waits for a worker.
+    waiting_priority: int | None = None
+
+
 class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     # Only what other frontends sent: the receiver books its own requests, and sooner than any report could.
     foreign_load: Load = Load()
@@ -129,6 +137,10 @@ class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     # Only when the worker has learned something new.
     rates: Rates | None = None
     draining: bool = False
+    # The engine has had work for a while, and has done none of it.
+    is_stalled: bool = False
+    # The most urgent `waiting_priority` of the other frontends.
+    foreign_priority: int | None = None
     deltas: list[Delta] = []
     failures: list[Failure] = []
     receipts: list[int] = []
@@ -137,8 +149,7 @@ class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_sequence: int = 0
 
 
-Frame = Challenge | Hello | Welcome | Submit | Cancel | Resync | Step
-FRAME_TYPES = {kind.__name__ for kind in get_args(Frame)}
+Frame = Challenge | Hello | Welcome | Submit | Cancel | Resync | Ping | Step
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The faults that a process recovers from. Each has a count and one log line. docs/failure-modes.md lists them."""
 
 import logging
+import traceback
 from enum import StrEnum, auto
 
 from prometheus_client import Counter
@@ -13,6 +14,10 @@ class Incident(StrEnum):
     WORKER_FROZEN = auto()
     WORKER_LEFT = auto()
     WORKER_UNREACHABLE = auto()
+    WORKER_SET_ASIDE = auto()
+    ENGINE_FAILED = auto()
+    FRONTEND_FROZEN = auto()
+    INTERNAL_ERROR = auto()
     STREAM_RESTARTED = auto()
     STREAM_ISOLATED = auto()
     STREAM_FAILED = auto()
@@ -38,3 +43,10 @@ def report(kind: Incident, message: str, *, level: int = logging.WARNING, **fiel
     """The message is a format string of ours, and names the fields. No field may hold a client's prompt."""
     INCIDENTS.labels(kind).inc()
     _log.log(level, "%s", message.format(**fields), extra={"fields": {"incident": kind, **fields}})
+
+
+def report_exception(kind: Incident, message: str, error: BaseException, **fields: object) -> None:
+    """Adds the exception's type and traceback, but not its text, which can quote a prompt or a password."""
+    INCIDENTS.labels(kind).inc()
+    extra = {"fields": {"incident": kind, **fields}, "frames": "".join(traceback.format_tb(error.__traceback__))}
+    _log.error("%s, with %s", message.format(**fields), type(error).__name__, extra=extra)

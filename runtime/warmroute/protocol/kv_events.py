@@ -20,6 +20,9 @@ class BlockStored(Struct, frozen=True, tag=True):
     medium: str | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+    # What the request that stored them was submitted with.
+    session_id: str | None = None
 
 
 class BlockRemoved(Struct, frozen=True, tag=True):
@@ -33,3 +36,13 @@ class AllBlocksCleared(Struct, frozen=True, tag=True):
 
 
 KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
+# The groups of layers whose blocks, one after another, stand for a whole prefix. None is an engine with one group.
+FULL_ATTENTION_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+
+
+class PrefixNamed(Struct, frozen=True):
+    """Tells which prefix one of the engine's hashes stands for, where the engine's own event does not."""
+
+    block_hash: EngineHash
+    token_ids: Sequence[int]
+    salt: str | None

@@ -1,6 +1,6 @@
 """What a frontend tells `warmroute status`. A release may add fields; any other change needs a new path.
 
-Whoever reaches the frontend can read this without a key, so it holds no address and nothing of any one request.
+It holds no address and nothing of any one request.
 """
 
 from typing import Literal
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 STATUS_PATH = "/internal/v1/status"
 
-State = Literal["serving", "draining", "silent"]
+State = Literal["serving", "draining", "silent", "set-aside"]
 
 
 class WorkerReport(Struct, frozen=True):

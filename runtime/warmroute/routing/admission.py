@@ -29,5 +29,5 @@ def worker_demand(worker: WorkerState, host: str) -> WorkerDemand:
         running=load.streams - load.prefilling_streams,
         waiting=load.prefilling_streams,
         fullness=min(1, max(shares)) if load.streams else 0,
-        cached_tokens=len(worker.index) * worker.index.block_size,
+        cached_tokens=worker.index.cached_tokens,
     )

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from warmroute.protocol.cache import CacheChange
 
 # A frontend applies this many in well under a millisecond, except when its table has to grow.
@@ -34,7 +36,7 @@ class CacheFeed:
                 if not is_last:
                     self._pending.appendleft((change, start + room))
                 stored, removed = change.stored[start : start + room], change.removed if is_last else []
-                change = CacheChange(change.block_size, change.reset and not start, stored, removed)
+                change = replace(change, reset=change.reset and not start, stored=stored, removed=removed)
             taken.append(change)
             room -= len(change.stored) + len(change.removed)
         self.sequence += len(taken)

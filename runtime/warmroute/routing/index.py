@@ -2,10 +2,10 @@
 
 import ctypes
 from collections.abc import Sequence
-from itertools import islice, takewhile
+from itertools import compress, islice, takewhile
 from sys import getsizeof
 
-from warmroute.protocol.cache import CacheChange, EngineInfo
+from warmroute.protocol.cache import CacheChange, EngineInfo, Window
 
 # With the 48 bytes of a hash, this bounds what a block costs. A set that has just grown can take up to 128.
 _MAX_TABLE_BYTES_PER_BLOCK = 96
@@ -20,6 +20,36 @@ def _untracked(blocks: set[int]) -> set[int]:
     return blocks
 
 
+def _changed(blocks: set[int], change: CacheChange) -> set[int]:
+    blocks.update(change.stored)
+    blocks.difference_update(change.removed)
+    is_sparse = getsizeof(blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(blocks) + 16)
+    return _untracked(blocks.copy()) if is_sparse else blocks
+
+
+class _Checkpoints:
+    """The places in prompts from which a hybrid model's sliding-window and Mamba layers can go on."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows = windows
+        self._blocks = [_untracked(set()) for _ in windows]
+
+    def apply(self, window: int, change: CacheChange) -> None:
+        self._blocks[window] = _changed(self._blocks[window], change)
+
+    def last(self, hashes: Sequence[int], count: int) -> int:
+        """How many hashes lead up to the last such place among the first `count`."""
+        ends = compress(range(count, 0, -1), map(self._blocks[0].__contains__, reversed(hashes[:count])))
+        return next((end for end in ends if self._has_windows(hashes, end)), 0)
+
+    def _has_windows(self, hashes: Sequence[int], end: int) -> bool:
+        for window, blocks in zip(self._windows, self._blocks, strict=True):
+            start = max(window.stride - 1, end - 1 - (window.blocks - 1) * window.stride)
+            if end % window.stride or not all(map(blocks.__contains__, hashes[start : end : window.stride])):
+                return False
+        return True
+
+
 class PrefixIndex:
     """The blocks that the engine has reported, and those that requests in flight are about to add."""
 
@@ -27,23 +57,34 @@ class PrefixIndex:
         self.block_size = engine.block_size
         self._blocks: set[int] | dict[int, None] = _untracked(set())
         self._provisional: set[int] = set()
+        # For a hybrid model: as in CacheChange, and the checkpoints that the prompts in flight will leave at their ends.
+        self._stride = 1
+        self._checkpoints: _Checkpoints | None = None
+        self._provisional_ends: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def __contains__(self, block: int) -> bool:
-        """A provisional block is not."""
-        return block in self._blocks
+    @property
+    def cached_tokens(self) -> int:
+        return len(self._blocks) * self._stride * self.block_size
+
+    def is_provisional(self, hashes: Sequence[int], count: int) -> bool:
+        """Whether a hit of so many hashes depends on a request in flight."""
+        last = hashes[count - 1]
+        if self._checkpoints and self._checkpoints.last(hashes, count) != count:
+            return True
+        return last in self._provisional and last not in self._blocks
 
     def matched_blocks(self, hashes: Sequence[int]) -> int:
-        """How many of a prompt's first blocks are here. A small hole among reported ones can go unnoticed."""
-        blocks = self._blocks
-        checked = _CHECKED_STRIDE * len(list(takewhile(blocks.__contains__, hashes[::_CHECKED_STRIDE])))
+        """How many of a prompt's hashes would be a hit. A small hole among reported blocks can go unnoticed."""
+        blocks, whole = self._blocks, self._whole_blocks(hashes)
+        checked = _CHECKED_STRIDE * len(list(takewhile(blocks.__contains__, whole[::_CHECKED_STRIDE])))
         start = max(0, checked - _CHECKED_STRIDE)
-        for count, block in enumerate(hashes[start:], start):
+        for count, block in enumerate(whole[start:], start):
             if block not in blocks and block not in self._provisional:
-                return count
-        return len(hashes)
+                return self._usable(hashes, count)
+        return self._usable(hashes, len(whole))
 
     def estimate_blocks(self, hashes: Sequence[int], guess: int) -> int:
         """The same by bisection, which takes two look-ups if the guess is right.
@@ -51,38 +92,59 @@ class PrefixIndex:
         It can be too high where an engine has evicted the middle of a prefix, which one that evicts from the end does
         not do.
         """
-        blocks, provisional = self._blocks, self._provisional
-        low, high, probe = 0, len(hashes), guess
+        blocks, provisional, stride = self._blocks, self._provisional, self._stride
+        low, high, probe = 0, len(hashes) // stride, (guess := guess // stride)
         while low < high:
             if not low <= probe < high:
                 probe = (low + high) // 2
-            if hashes[probe] in blocks or hashes[probe] in provisional:
+            if (block := hashes[(probe + 1) * stride - 1]) in blocks or block in provisional:
                 low = probe + 1
             else:
                 high, probe = probe, guess - 1
-        return low
+        return self._usable(hashes, low) if self._checkpoints or stride > 1 else low
 
     def apply(self, change: CacheChange) -> None:
         assert isinstance(self._blocks, set)
         self.block_size = change.block_size
         if change.reset:
             self._blocks.clear()
-        self._blocks.update(change.stored)
-        self._blocks.difference_update(change.removed)
-        if getsizeof(self._blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(self._blocks) + 16):
-            self._blocks = _untracked(self._blocks.copy())
+            self._stride, self._checkpoints = change.stride, _Checkpoints(change.windows) if change.windows else None
+        if change.window is None:
+            self._blocks = _changed(self._blocks, change)
+        elif self._checkpoints:
+            self._checkpoints.apply(change.window, change)
 
     def hold(self, missing: Sequence[int]) -> None:
         self._provisional.update(missing)
+        self._provisional_ends.update(missing[-1:])
 
     def release(self, missing: Sequence[int]) -> None:
         self._provisional.difference_update(missing)
+        self._provisional_ends.difference_update(missing[-1:])
+
+    def _whole_blocks(self, hashes: Sequence[int]) -> Sequence[int]:
+        return hashes if self._stride == 1 else hashes[self._stride - 1 :: self._stride]
+
+    def _usable(self, hashes: Sequence[int], whole_blocks: int) -> int:
+        """From so many whole blocks of full attention to the hashes that all layers can skip. This is vLLM's rule."""
+        count = whole_blocks * self._stride
+        tail = range(min(count + self._stride - 1, len(hashes)), count, -1)
+        count = next((end for end in tail if hashes[end - 1] in self._blocks), count)
+        if self._checkpoints is None:
+            return count
+        reported = self._checkpoints.last(hashes, count)
+        expected = map(self._provisional_ends.__contains__, reversed(hashes[reported:count]))
+        return next(compress(range(count, reported, -1), expected), reported)
 
     def note_computed(self, hashes: Sequence[int]) -> None:
         """A prompt has been computed. The engine's events say so too, and better."""
 
-    def note_gap(self, *, was_too_hopeful: bool) -> None:
-        """The engine's hits have differed from ours for a while. A snapshot will follow."""
+    def note_gap(self, *, was_too_hopeful: bool) -> bool:
+        """The engine's hits have differed from ours for a while. Returns whether a snapshot could mend that.
+
+        None would show the hits that an engine finds in host memory or on a disk.
+        """
+        return was_too_hopeful
 
 
 class PredictedIndex(PrefixIndex):
@@ -104,10 +166,11 @@ class PredictedIndex(PrefixIndex):
             self._blocks[block] = self._blocks.pop(block, None)
         self._evict()
 
-    def note_gap(self, *, was_too_hopeful: bool) -> None:
+    def note_gap(self, *, was_too_hopeful: bool) -> bool:
         wanted = len(self._blocks) // 2 if was_too_hopeful else 2 * self._capacity
         self._capacity = min(self._max_capacity, max(1, self._max_capacity // 256, wanted))
         self._evict()
+        return False
 
     def _evict(self) -> None:
         for block in list(islice(self._blocks, max(0, len(self._blocks) - self._capacity))):

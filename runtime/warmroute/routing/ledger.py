@@ -1,97 +1,210 @@
-"""The worker's account of its engine's cache: the engine's events in, changes by our own hashes out."""
+"""The worker's account of its engine's cache: the engine's events in, changes by our own hashes out.
 
+vLLM keeps the layers of a hybrid model in several cache groups, each with its own blocks and events. A group with full
+attention announces every block with its tokens, so its events tell which of our hashes each of the engine's stands for.
+The other groups keep only the blocks before a few places in a prompt, and their events leave out the rest. But a place
+has the same hash in every group, so their blocks are named by those of the first.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Self
 
-from warmroute.protocol.cache import CacheChange, EngineInfo
-from warmroute.protocol.kv_events import BlockRemoved, BlockStored, EngineHash, KvEvent
+from warmroute.protocol.cache import CacheChange, EngineInfo, Window
+from warmroute.protocol.kv_events import (
+    FULL_ATTENTION_KINDS,
+    BlockRemoved,
+    BlockStored,
+    EngineHash,
+    KvEvent,
+    PrefixNamed,
+)
 from warmroute.routing.hashing import block_hashes, root_hash
 
-# A hybrid model has other groups as well, whose blocks do not stand for a whole prefix.
-_INDEXED_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 # vLLM calls the memory that it computes from "GPU" on any device.
 _INDEXED_MEDIA = (None, "GPU")
 # An engine file need not say how large its cache is.
 _MIN_LEDGER_BLOCKS = 1 << 20
 
 
+@dataclass
+class _Layers:
+    """Cache groups that have the same need. A block counts once all of them hold it."""
+
+    # As in CacheChange.
+    window: int | None
+    # For each group, the copies of each of the engine's hashes. vLLM reports each copy's arrival and removal.
+    groups: dict[int | None, Counter[EngineHash]] = field(default_factory=dict)
+    # For each of our hashes, how many of the engine's stand for it. Those of two images can, since ours see only tokens.
+    held: Counter[int] = field(default_factory=Counter)
+
+    def holds(self, theirs: EngineHash) -> bool:
+        return all(theirs in copies for copies in self.groups.values())
+
+
 class CacheLedger:
-    def __init__(self, block_size: int, *, max_blocks: int) -> None:
+    """Follows one engine's events, and can give a frontend all that they add up to."""
+
+    def __init__(self, block_size: int, *, max_blocks: int, match_unit: int | None = None) -> None:
         self._block_size = block_size
+        self._match_unit = match_unit
         self._max_blocks = max_blocks
-        self._group: int | None = None
         self._ours: dict[EngineHash, int] = {}
-        # vLLM can hold two copies of a block, and reports each one's arrival and removal.
-        self._copies: Counter[int] = Counter()
+        self._full = _Layers(None)
+        self._windows: dict[Window, _Layers] = {}
+        self._layers_of: dict[int | None, _Layers] = {}
+        self._changes: list[CacheChange] = []
 
     @classmethod
     def for_engine(cls, engine: EngineInfo) -> Self:
-        return cls(engine.block_size, max_blocks=max(2 * engine.total_blocks, _MIN_LEDGER_BLOCKS))
+        max_blocks = max(2 * engine.total_blocks, _MIN_LEDGER_BLOCKS)
+        return cls(engine.block_size, max_blocks=max_blocks, match_unit=engine.match_unit)
 
-    def snapshot(self) -> CacheChange:
-        return CacheChange(self._block_size, reset=True, stored=list(self._copies))
+    def snapshot(self) -> list[CacheChange]:
+        unit, windows = self._unit, tuple(self._windows)
+        first = CacheChange(unit, True, list(self._full.held), stride=self._block_size // unit, windows=windows)
+        return [first, *(CacheChange(unit, stored=list(e.held), window=e.window) for e in self._windows.values())]
 
-    def apply(self, events: Iterable[KvEvent]) -> list[CacheChange]:
-        changes = []
+    def apply(self, events: Iterable[KvEvent | PrefixNamed]) -> list[CacheChange]:
         for event in events:
-            if isinstance(event, BlockStored):
-                changes += self._store(event)
-            elif isinstance(event, BlockRemoved):
-                changes += self._remove(event)
+            if isinstance(event, PrefixNamed):
+                self._name([event.block_hash], block_hashes(event.token_ids, self._unit, root_hash(event.salt))[-1:])
+            elif not isinstance(event, BlockStored | BlockRemoved):
+                self._clear()
+            elif event.medium not in _INDEXED_MEDIA:
+                continue
+            elif isinstance(event, BlockStored):
+                self._store(event)
             else:
-                changes.append(self._clear())
+                self._remove(event.group_idx, event.block_hashes)
         if len(self._ours) > self._max_blocks:
-            changes.append(self._forget_oldest())
+            self._forget_oldest()
+        changes, self._changes = self._changes, []
         return changes
 
-    def _forget_oldest(self) -> CacheChange:
-        """The engine cannot hold this much, so it does not report all that it evicts."""
-        oldest = [
-            self._ours.pop(theirs) for theirs in list(islice(self._ours, len(self._ours) - self._max_blocks // 2))
-        ]
-        return CacheChange(self._block_size, removed=[ours for ours in oldest if self._copies.pop(ours, 0)])
+    @property
+    def _unit(self) -> int:
+        """The tokens to one of our hashes."""
+        return self._match_unit or self._block_size
 
-    def _clear(self) -> CacheChange:
-        self._ours.clear()
-        self._copies.clear()
-        return self.snapshot()
+    def _store(self, event: BlockStored) -> None:
+        if event.block_size <= 0:
+            return
+        # vLLM also announces the last, partial block of a prompt, as one block of fewer tokens.
+        is_partial = (
+            event.group_idx is not None and len(event.block_hashes) == 1 and event.block_size < self._block_size
+        )
+        layers = self._layers_for(event, is_partial=is_partial)
+        if layers is self._full and not is_partial:
+            hashes = self._hash(event)
+            if hashes is None:
+                return
+            self._name(event.block_hashes, hashes)
+        elif layers is None or (layers is self._full and event.block_hashes[0] not in self._ours):
+            return
+        copies = layers.groups[event.group_idx]
+        new = [theirs for theirs in event.block_hashes if theirs not in copies]
+        copies.update(event.block_hashes)
+        self._announce(layers, new)
 
-    def _store(self, event: BlockStored) -> list[CacheChange]:
-        if event.kv_cache_spec_kind not in _INDEXED_KINDS or event.medium not in _INDEXED_MEDIA:
-            return []
-        if self._group is None:
-            self._group = event.group_idx
-        is_whole = event.block_size > 0 and len(event.token_ids) == event.block_size * len(event.block_hashes)
-        if event.group_idx != self._group or not is_whole:
-            return []
-        changes = []
+    def _layers_for(self, event: BlockStored, *, is_partial: bool) -> _Layers | None:
+        """Learns of a group from its first event. It is None for one that adds nothing to what we follow."""
+        group = event.group_idx
+        if group in self._layers_of:
+            return self._layers_of[group]
+        if event.kv_cache_spec_kind in FULL_ATTENTION_KINDS:
+            if not self._full.groups:
+                self._full.groups[group], self._layers_of[group] = Counter(), self._full
+                return self._full
+            # It stores and evicts in step with the first. Only larger blocks make it end a hit sooner.
+            if is_partial or event.block_size <= self._block_size:
+                return None
+        layers = self._windows.setdefault(self._window(event), _Layers(len(self._windows)))
+        # The new group holds nothing yet, so for now no block is in all of them.
+        layers.groups[group], self._layers_of[group] = Counter(), layers
+        layers.held.clear()
+        self._changes = self.snapshot()
+        return layers
+
+    def _window(self, event: BlockStored) -> Window:
+        if not event.kv_cache_spec_sliding_window:
+            return Window(1, 1)
+        # A token attends to itself too. Of blocks that are smaller than ours, we follow those that end where ours do.
+        tokens, step = event.kv_cache_spec_sliding_window - 1, math.lcm(event.block_size, self._unit)
+        return Window(step // self._unit, max(1, math.ceil(tokens / step)))
+
+    def _hash(self, event: BlockStored) -> list[int] | None:
+        """None where the event does not tell which prefixes its blocks stand for."""
+        if len(event.token_ids) != event.block_size * len(event.block_hashes):
+            return None
         if event.block_size != self._block_size:
-            self._block_size = event.block_size
-            changes.append(self._clear())
+            self._adopt(event)
         parent = _root(event) if event.parent_block_hash is None else self._ours.get(event.parent_block_hash)
-        if parent is None:
-            return changes
-        hashes = block_hashes(event.token_ids, event.block_size, parent)
-        stored = [ours for ours in hashes if ours not in self._copies]
-        self._ours.update(zip(event.block_hashes, hashes, strict=True))
-        self._copies.update(hashes)
-        return [*changes, CacheChange(self._block_size, stored=stored)] if stored else changes
+        stride = self._block_size // self._unit
+        return None if parent is None else block_hashes(event.token_ids, self._unit, parent)[stride - 1 :: stride]
 
-    def _remove(self, event: BlockRemoved) -> list[CacheChange]:
-        if event.group_idx != self._group or event.medium not in _INDEXED_MEDIA:
-            return []
-        removed = []
-        for theirs in event.block_hashes:
-            ours = self._ours.get(theirs)
-            if ours is None or ours not in self._copies:
-                continue
-            self._copies[ours] -= 1
-            if not self._copies[ours]:
-                del self._copies[ours], self._ours[theirs]
-                removed.append(ours)
-        return [CacheChange(self._block_size, removed=removed)] if removed else []
+    def _adopt(self, event: BlockStored) -> None:
+        """The engine's blocks are not of the size that it was thought to have."""
+        self._block_size, self._windows, self._layers_of = event.block_size, {}, {event.group_idx: self._full}
+        self._clear()
+
+    def _name(self, theirs: Sequence[EngineHash], ours: Sequence[int]) -> None:
+        new = {each: name for each, name in zip(theirs, ours, strict=True) if each not in self._ours}
+        self._ours.update(new)
+        for layers in self._windows.values():
+            self._announce(layers, new)
+
+    def _announce(self, layers: _Layers, arrivals: Iterable[EngineHash]) -> None:
+        """Each of `arrivals` has just got its name, or its first copy in one of the groups."""
+        hashes = [self._ours[theirs] for theirs in arrivals if theirs in self._ours and layers.holds(theirs)]
+        stored = [ours for ours in hashes if ours not in layers.held]
+        layers.held.update(hashes)
+        if stored:
+            self._changes.append(CacheChange(self._unit, stored=stored, window=layers.window))
+
+    def _remove(self, group: int | None, hashes: Iterable[EngineHash]) -> None:
+        if (layers := self._layers_of.get(group)) is None:
+            return
+        copies, removed = layers.groups[group], []
+        for theirs in hashes:
+            if copies[theirs] > 1:
+                copies[theirs] -= 1
+            elif theirs in copies:
+                if (ours := self._ours.get(theirs)) is not None and layers.holds(theirs):
+                    layers.held[ours] -= 1
+                    if not layers.held[ours]:
+                        del layers.held[ours]
+                        removed.append(ours)
+                del copies[theirs]
+                if not any(theirs in each.groups[number] for number, each in self._layers_of.items()):
+                    self._ours.pop(theirs, None)
+        if not removed:
+            return
+        # vLLM sends an event for each block.
+        if self._changes and (last := self._changes[-1]).window == layers.window:
+            last.removed.extend(removed)
+        else:
+            self._changes.append(CacheChange(self._unit, removed=removed, window=layers.window))
+
+    def _forget_oldest(self) -> None:
+        """The engine cannot hold this much, so it does not report all that it evicts."""
+        oldest = list(islice(self._ours, len(self._ours) - self._max_blocks // 2))
+        for group, layers in self._layers_of.items():
+            copies = layers.groups[group]
+            self._remove(group, [theirs for theirs in oldest for _ in range(copies[theirs])])
+        for theirs in oldest:
+            self._ours.pop(theirs, None)
+
+    def _clear(self) -> None:
+        self._ours.clear()
+        for layers in (self._full, *self._windows.values()):
+            layers.held.clear()
+            for copies in layers.groups.values():
+                copies.clear()
+        self._changes = self.snapshot()
 
 
 def _root(event: BlockStored) -> int:

@@ -15,7 +15,7 @@ class Placement(Booking):
         matched = index.matched_blocks(self._hashes)
         self.predicted_tokens = matched * index.block_size
         # A hit on a request in flight can fail through no fault of the index: that one may be cancelled.
-        self._is_uncertain = prefix.is_guessed or (matched > 0 and self._hashes[matched - 1] not in index)
+        self._is_uncertain = prefix.is_guessed or (matched > 0 and index.is_provisional(self._hashes, matched))
         self._missing = self._hashes[matched:]
         index.hold(self._missing)
         worker.predicted.add(prompt_tokens=prefix.tokens, cached_tokens=self.predicted_tokens)

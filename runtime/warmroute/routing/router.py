@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Generic
 
 from warmroute.routing.admission import has_room
@@ -12,7 +12,7 @@ from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
 from warmroute.routing.prefix import Prefix
 from warmroute.routing.usual import UsualAnswer
-from warmroute.routing.waiting import Entry, Ticket, WaitingLine
+from warmroute.routing.waiting import OVERDUE_S, Entry, Ticket, WaitingLine
 from warmroute.routing.workers import WorkerState
 
 _log = logging.getLogger(__name__)
@@ -30,16 +30,27 @@ class Router(Generic[Ticket]):
         self.workers: dict[str, WorkerState] = {}
         self.queue: WaitingLine[Ticket] = WaitingLine()
         self.usual = UsualAnswer()
-        self._calibrated_at = -math.inf
+        self._calibrated_at = self._pushed_in_at = -math.inf
 
-    def submit(self, ticket: Ticket, prefix: Prefix, now: float, *, priority: float = 0) -> None:
-        """Lower priorities go first."""
+    def submit(
+        self,
+        ticket: Ticket,
+        prefix: Prefix,
+        now: float,
+        *,
+        priority: float = 0,
+        choice: int = 0,
+        avoided: Collection[str] = (),
+    ) -> None:
+        """Lower priorities go first. `choice` counts the tickets of the same request that came before this one."""
         # Most requests are alone in the queue, and so need not be sized until another comes.
         if len(self.queue) == 1:
             alone = self.queue.head(now)
-            alone.due_at = alone.arrived_at + self._yields_s(alone.prefix)
+            alone.due_at = max(alone.due_at, alone.arrived_at + self._yields_s(alone.prefix))
         yields_s = self._yields_s(prefix) if self.queue else 0
-        self.queue.add(ticket, prefix, now, priority=priority, yields_s=yields_s)
+        # As if its client had asked for one answer after another, so that many choices do not keep others waiting.
+        yields_s += choice * self.usual.latency_s
+        self.queue.add(ticket, prefix, now, priority=priority, yields_s=yields_s, avoided=avoided)
 
     def accepting(self) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if worker.is_accepting]
@@ -49,17 +60,46 @@ class Router(Generic[Ticket]):
         if now - self._calibrated_at >= _CALIBRATION_S:
             self._calibrated_at = now
             calibrate(self.workers.values(), now)
-        while self.queue and (workers := self.accepting()):
+        while self.queue:
             entry = self.queue.head(now)
-            worker = self._pick(entry.prefix, workers, now, self.usual)
-            if worker is None:
+            workers = self._candidates(entry, now)
+            # Other frontends' urgent requests must not starve ours.
+            may_push_in = now - max(entry.arrived_at, self._pushed_in_at) >= OVERDUE_S
+            if not may_push_in:
+                workers = [worker for worker in workers if not self._is_reserved(worker)]
+            if not workers or (worker := self._pick(entry.prefix, workers, now, self.usual)) is None:
                 return
+            if self._is_reserved(worker):
+                self._pushed_in_at = now
             if _log.isEnabledFor(logging.DEBUG):
                 _log.debug("%s", self._explain(entry, worker, workers, now))
             self.queue.serve(entry.ticket)
             placement = Placement(worker, entry.prefix)
             worker.settle(now)
             yield entry.ticket, placement
+
+    def _candidates(self, entry: Entry[Ticket], now: float) -> list[WorkerState]:
+        """Workers that are set aside, or that have failed this request, are still better than none."""
+        workers = self.accepting()
+        if entry.avoided:
+            workers = [worker for worker in workers if worker.id not in entry.avoided] or workers
+        healthy = [worker for worker in workers if not worker.health.is_set_aside]
+        if len(healthy) < len(workers) and healthy and entry.priority > -math.inf:
+            for worker in workers:
+                if (
+                    worker.health.is_due_for_trial(now)
+                    and not worker.own_streams
+                    and has_room(worker, entry.prefix.tokens)
+                ):
+                    return [worker]
+        return healthy or workers
+
+    def _is_reserved(self, worker: WorkerState) -> bool:
+        """Whether its next free place is for another frontend, which has a more urgent request than any of ours."""
+        if worker.foreign_priority is None:
+            return False
+        top = self.queue.top_priority()
+        return top is not None and worker.foreign_priority < top
 
     def _yields_s(self, prefix: Prefix) -> float:
         workers = list(self.workers.values())

@@ -11,7 +11,7 @@ class UsualAnswer:
         # A guess at a chat, which counts as one answer.
         self.output_tokens = 256.0
         self._first_token_s = 0.1
-        self._latency_s = 2.0
+        self.latency_s = 2.0
         self._answers = 1
         self._weigh()
 
@@ -19,10 +19,10 @@ class UsualAnswer:
         self._answers = min(self._answers + 1, _RECENT_ANSWERS)
         self.output_tokens += (output_tokens - self.output_tokens) / self._answers
         self._first_token_s += (first_token_s - self._first_token_s) / self._answers
-        self._latency_s += (latency_s - self._latency_s) / self._answers
+        self.latency_s += (latency_s - self.latency_s) / self._answers
         self._weigh()
 
     def _weigh(self) -> None:
         """Sets how many seconds later in an answer one second before its first token is worth."""
-        weight = _FIRST_TOKEN_BIAS * self._latency_s / max(self._first_token_s, 1e-6)
+        weight = _FIRST_TOKEN_BIAS * self.latency_s / max(self._first_token_s, 1e-6)
         self.first_token_weight = min(_MAX_FIRST_TOKEN_WEIGHT, weight)

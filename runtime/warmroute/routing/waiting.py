@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
@@ -23,6 +23,8 @@ class Entry(Generic[Ticket]):
     arrived_at: float = field(compare=False)
     ticket: Ticket = field(compare=False)
     prefix: Prefix = field(compare=False)
+    # The ids of the workers that have failed it.
+    avoided: Collection[str] = field(compare=False)
 
 
 class WaitingLine(Generic[Ticket]):
@@ -38,14 +40,23 @@ class WaitingLine(Generic[Ticket]):
     def __iter__(self) -> Iterator[Ticket]:
         return iter(self._by_arrival)
 
-    def add(self, ticket: Ticket, prefix: Prefix, now: float, *, priority: float, yields_s: float) -> None:
+    def add(
+        self, ticket: Ticket, prefix: Prefix, now: float, *, priority: float, yields_s: float, avoided: Collection[str]
+    ) -> None:
         """It lets in front those of its priority that arrive within `yields_s`, less what they yield themselves."""
-        entry = Entry(priority, now + yields_s, next(self._numbers), now, ticket, prefix)
+        entry = Entry(priority, now + yields_s, next(self._numbers), now, ticket, prefix, avoided)
         self._by_arrival[ticket] = entry
         insort(self._by_rank, entry)
 
     def count_up_to(self, priority: float) -> int:
         return bisect_right(self._by_rank, priority, key=lambda entry: entry.priority)
+
+    def top_priority(self) -> float | None:
+        return self._by_rank[0].priority if self._by_rank else None
+
+    def less_urgent_than(self, priority: float) -> Iterator[Entry[Ticket]]:
+        """The one that would be served last comes first."""
+        return reversed(self._by_rank[self.count_up_to(priority) :])
 
     def head(self, now: float) -> Entry[Ticket]:
         oldest, first = next(iter(self._by_arrival.values())), self._by_rank[0]

@@ -5,6 +5,7 @@ import logging
 from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.frames import Hits, Load, Rates, Step
 from warmroute.routing.audit import Audit
+from warmroute.routing.health import Health
 from warmroute.routing.index import PredictedIndex, PrefixIndex
 from warmroute.routing.load import HitCounter, LoadBook
 
@@ -29,6 +30,9 @@ class WorkerState:
         self.fill = 0.0
         self.draining = False
         self.is_silent = False
+        self.health = Health()
+        # Its next free place is for another frontend's request of this priority, unless ours is as urgent.
+        self.foreign_priority: int | None = None
         # What the router reckons with, and what the worker last reported.
         self.rates = Rates()
         self.reported_rates: Rates | None = None
@@ -36,6 +40,7 @@ class WorkerState:
         # When the engine began on the prefill that it owes.
         self.prefill_started_at = 0.0
         self.resyncs = 0
+        self.engine_failures = 0
         self._wants_snapshot = False
         self._foreign_load = Load()
         self._cache_sequence = 0
@@ -44,6 +49,11 @@ class WorkerState:
     @property
     def is_accepting(self) -> bool:
         return not self.draining and not self.is_silent
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it counts as part of the fleet's capacity."""
+        return self.is_accepting and not self.health.is_set_aside
 
     @property
     def own_streams(self) -> int:
@@ -61,6 +71,7 @@ class WorkerState:
         self.kv_usage = step.kv_usage
         self.measured = step.hits
         self.draining = step.draining
+        self.foreign_priority = step.foreign_priority
         self.is_silent = False
         if step.rates:
             self.reported_rates, self.reported_at = step.rates, now
@@ -76,16 +87,14 @@ class WorkerState:
         has_prefilled = self.load.queued_prefill_tokens < owed_tokens
         if has_prefilled or not owed_tokens:
             self.prefill_started_at = now
-        blocks = len(self.index) or len(self.guessed_index)
-        self.fill = blocks * self.index.block_size / self.capacity_tokens
+        self.fill = (self.index.cached_tokens or self.guessed_index.cached_tokens) / self.capacity_tokens
         self._settled = (self.load.streams, self.load.queued_prefill_tokens, self.kv_usage)
         return has_prefilled or self.load.streams < streams or self.kv_usage < kv_usage
 
     def check_hit(self, *, predicted_tokens: int, measured_tokens: int) -> None:
         was_trusted = self.audit.is_trusted
         if self.audit.add(predicted_tokens=predicted_tokens, measured_tokens=measured_tokens):
-            self.index.note_gap(was_too_hopeful=not self.audit.is_trusted)
-            self._wants_snapshot = True
+            self._wants_snapshot |= self.index.note_gap(was_too_hopeful=not self.audit.is_trusted)
         if was_trusted and not self.audit.is_trusted:
             _log.warning("worker %s finds less in its cache than was predicted: routing to it on load alone", self.id)
         elif self.audit.is_trusted and not was_trusted:

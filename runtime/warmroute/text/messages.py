@@ -14,7 +14,15 @@ _TEXT_KEYS = {
     "output_text": "text",
     "refusal": "refusal",
     "thinking": "thinking",
+    "tool_reference": "name",
 }
+# The keys that some type of part has in vLLM. Any other is for the template, as TranslateGemma's source_lang_code is.
+_KNOWN_PART_KEYS = frozenset(
+    (  # noqa: SIM905
+        "audio_embeds audio_url closed data file image_embeds image_pil image_url input_audio name "
+        "prompt_cache_breakpoint refusal text thinking type uuid video_embeds video_url"
+    ).split()
+)
 # Claude Code opens its system prompt with this line, which differs in every request and so defeats the cache.
 _BILLING_LINE = "x-anthropic-billing-header"
 
@@ -28,16 +36,28 @@ def media_type(part: str | Mapping[str, Any]) -> str | None:
 
 def content_parts(message: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
     content = message.get("content")
+    if not content and message["role"] == "assistant" and message.get("refusal"):
+        content = message["refusal"]
     return [content] if isinstance(content, str) else content or []
 
 
 def message_texts(message: Mapping[str, Any]) -> list[str]:
-    texts = [
-        part if isinstance(part, str) else part.get(_TEXT_KEYS[part["type"]])
-        for part in content_parts(message)
-        if not media_type(part)
-    ]
-    return [text for text in texts if text is not None]
+    return [part["text"] if part["type"] == "text" else part["name"] for part in _text_parts(message)]
+
+
+def _text_parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In the form that a template gets."""
+    parts = []
+    for part in content_parts(message):
+        if isinstance(part, str):
+            parts.append({"type": "text", "text": part})
+        elif not media_type(part) and isinstance(text := part.get(_TEXT_KEYS[part["type"]]), str):
+            if part["type"] == "tool_reference":
+                parts.append({"type": "tool_reference", "name": text})
+            else:
+                extras = {key: value for key, value in part.items() if key not in _KNOWN_PART_KEYS}
+                parts.append({"type": "text", "text": text, **extras})
+    return parts
 
 
 def for_template(messages: Sequence[Mapping[str, Any]], *, as_parts: bool, knows_developer: bool) -> list[Message]:
@@ -61,14 +81,14 @@ def _normalise(message: Mapping[str, Any], as_parts: bool) -> Message:
     if len(message) == 2 and isinstance(content, str) and not as_parts and role in ("user", "assistant"):
         # Most messages, and a long chat has many.
         return {"role": role, "content": content}
-    texts = message_texts(message)
+    parts = _text_parts(message)
     if role == "system":
-        texts = [rest for text in texts for rest in _without_billing_line(text)]
+        parts = [rest for part in parts for rest in _without_billing_line(part)]
     result: Message = {"role": role}
-    if as_parts and role != "tool":
-        result["content"] = [{"type": "text", "text": text} for text in texts]
+    if as_parts and (role != "tool" or any(part["type"] != "text" for part in parts)):
+        result["content"] = parts
     else:
-        result["content"] = "\n".join(filter(None, texts))
+        result["content"] = "\n".join(filter(None, message_texts({"role": role, "content": parts})))
     if role == "assistant":
         if calls := message.get("tool_calls"):
             result["tool_calls"] = [_with_decoded_arguments(call) for call in calls]
@@ -83,11 +103,11 @@ def _normalise(message: Mapping[str, Any], as_parts: bool) -> Message:
     return result
 
 
-def _without_billing_line(text: str) -> list[str]:
-    if not text.startswith(_BILLING_LINE):
-        return [text]
-    rest = text.partition("\n")[2]
-    return [rest] if rest else []
+def _without_billing_line(part: dict[str, Any]) -> list[dict[str, Any]]:
+    if not part.get("text", "").startswith(_BILLING_LINE):
+        return [part]
+    rest = part["text"].partition("\n")[2]
+    return [part | {"text": rest}] if rest else []
 
 
 def _with_decoded_arguments(call: Mapping[str, Any]) -> Message:

@@ -100,7 +100,7 @@ class ChatTemplate:
 def _mark_end(message: Message) -> None:
     if isinstance(message["content"], str):
         message["content"] += f"{_END_MARK} "
-    elif message["content"]:
+    elif message["content"] and "text" in message["content"][-1]:
         message["content"][-1]["text"] += f"{_END_MARK} "
 
 

@@ -11,49 +11,74 @@ from warmroute.protocol.incidents import Incident, report
 # Over ten times what the largest models take, since a wrong verdict costs a model load.
 _PREFILL_TOKEN_S = 1e-3
 _CPU_PREFILL_TOKEN_S = 50e-3
+# A step takes well under a second on a GPU. After this long without one, frontends may take their streams elsewhere.
+_STALLED_S = 10
 # A request that has its turn needs only a step or two.
-_PROBE_SHARE = 0.25
+_PROBE_S = 2
 
 
 class ProgressCheck:
+    """Watches an engine that has work. One that does none is first stalled, and in the end stuck."""
+
     def __init__(self, engine: Engine, load: Callable[[], Load], timeout_s: float) -> None:
         self._engine = engine
         self._load = load
         self._timeout_s = timeout_s
         # For how long it has had work and done none. A pause without work does not reset this: clients give up.
         self._idle_s = 0.0
+        # For the most prefill that it has owed in that time. A step goes on even when its requests are cancelled.
+        self._prefill_s = 0.0
+        self._probe: asyncio.Task[None] | None = None
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._idle_s > _STALLED_S + _PROBE_S + self._prefill_s
 
     def note_output(self) -> None:
-        self._idle_s = 0
+        self._idle_s = self._prefill_s = 0
 
     def allowed_s(self) -> float:
-        token_s = _CPU_PREFILL_TOKEN_S if self._engine.accelerator == "cpu" else _PREFILL_TOKEN_S
-        return self._timeout_s + token_s * self._load().queued_prefill_tokens
+        return self._timeout_s + self._owed_prefill_s()
 
     async def run(self, probe: Callable[[], Coroutine[None, None, None]]) -> None:
         """Ends only by raising. `probe` has the engine answer a tiny request."""
         steps = self._engine.steps
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            if steps != self._engine.steps:
-                steps, self._idle_s = self._engine.steps, 0
-            load = self._load()
-            self._idle_s += HEARTBEAT_S * bool(load.streams)
-            if not load.streams or self._idle_s <= self.allowed_s():
-                continue
-            if load.streams == load.prefilling_streams:
-                # These may be waiting for something else, such as an image or a grammar.
-                await self._try(probe)
-            if self._idle_s and steps == self._engine.steps:
-                message = "the engine has had work and made no token for {seconds:.0f} s: exiting"
-                report(Incident.ENGINE_STUCK, message, level=logging.ERROR, seconds=self._idle_s)
-                raise EngineDiedError("the engine is stuck, or needs a longer --stuck-timeout")
-
-    async def _try(self, probe: Callable[[], Coroutine[None, None, None]]) -> None:
-        # Not under a timeout, which a stuck engine could ignore.
-        task = asyncio.create_task(probe())
         try:
-            await asyncio.wait([task], timeout=_PROBE_SHARE * self._timeout_s)
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                if steps != self._engine.steps or (self._probe and self._probe.done()):
+                    steps = self._engine.steps
+                    self.note_output()
+                if not self._idle_s:
+                    self._end_probe()
+                if self._load().streams or self._probe or self.is_stalled:
+                    self._note_idleness(probe)
         finally:
-            if not task.cancel():
-                self._idle_s = 0
+            self._end_probe()
+
+    def _note_idleness(self, probe: Callable[[], Coroutine[None, None, None]]) -> None:
+        load = self._load()
+        self._idle_s += HEARTBEAT_S
+        self._prefill_s = max(self._prefill_s, self._owed_prefill_s())
+        overdue_s = self._idle_s - self._prefill_s
+        if overdue_s > self._timeout_s and self._probed_or_decoding(load):
+            message = "the engine has had work and made no token for {seconds:.0f} s: exiting"
+            report(Incident.ENGINE_STUCK, message, level=logging.ERROR, seconds=self._idle_s)
+            raise EngineDiedError("the engine is stuck, or needs a longer --stuck-timeout")
+        # Requests without a token may be waiting for something else, such as an image or a grammar. And once
+        # frontends have taken their streams away, only a request of our own can tell whether the engine is back.
+        if overdue_s > min(_STALLED_S, self._timeout_s / 4) and not self._probed_or_decoding(load):
+            self._probe = asyncio.create_task(probe())
+
+    def _probed_or_decoding(self, load: Load) -> bool:
+        return self._probe is not None or load.streams > load.prefilling_streams
+
+    def _owed_prefill_s(self) -> float:
+        token_s = _CPU_PREFILL_TOKEN_S if self._engine.accelerator == "cpu" else _PREFILL_TOKEN_S
+        return token_s * self._load().queued_prefill_tokens
+
+    def _end_probe(self) -> None:
+        # It is not awaited, since a stuck engine could ignore the cancellation.
+        if self._probe:
+            self._probe.cancel()
+        self._probe = None

@@ -1,24 +1,38 @@
 """One frontend's connection to this worker, and the streams on it."""
 
 import asyncio
-import logging
-import traceback
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 
 from warmroute.engines.engine import EngineDiedError
 from warmroute.protocol.cache import CacheChange
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import Fault, RequestError, first_line
-from warmroute.protocol.frames import Cancel, Failure, Load, Rates, Resync, Step, Submit, Unreadable
+from warmroute.protocol.frames import HEARTBEAT_S, Cancel, Failure, Load, Ping, Rates, Resync, Step, Submit, Unreadable
+from warmroute.protocol.incidents import Incident, report, report_exception
 from warmroute.routing.feed import CacheFeed
 from warmroute.routing.load import Booking, LoadBook
 from warmroute.worker.meter import Meter
 
-_log = logging.getLogger(__name__)
 # For the next frame to leave.
 _RECEIPT_S = 0.005
+# A frontend pings every second. Its silence is counted in heartbeats, so that a pause of ours is not held against it.
+_FROZEN_BEATS = 10
+# A frontend with no tokens to get hears of the others' steps only this often, unless a request has come or gone.
+_ONLOOKER_S = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerNews:
+    """What every frontend must hear of at once, whenever it changes."""
+
+    streams: int
+    prefilling_streams: int
+    is_draining: bool
+    is_stalled: bool
 
 
 class Session:
@@ -26,7 +40,7 @@ class Session:
         self,
         channel: Channel,
         open_stream: Callable[[Submit], AsyncGenerator[Delta, None]],
-        snapshot: Callable[[], CacheChange],
+        snapshot: Callable[[], list[CacheChange]],
         meter: Meter,
         on_change: Callable[[], None],
     ) -> None:
@@ -38,7 +52,12 @@ class Session:
         self._failures: list[Failure] = []
         self._receipts: list[int] = []
         self._sent_rates: Rates | None = None
-        self._sent_state: tuple[Load, float, bool] | None = None
+        self._sent_news: tuple[WorkerNews, int | None] | None = None
+        self._sent_usage: tuple[Load, float] | None = None
+        self._sent_at = -math.inf
+        self._unheard_beats = 0
+        self.waiting_priority: int | None = None
+        self.owes_portion = False
         self._open_stream = open_stream
         self._snapshot = snapshot
         self._meter = meter
@@ -47,31 +66,54 @@ class Session:
         self._streams: dict[int, asyncio.Task[None]] = {}
 
     def send_snapshot(self) -> None:
-        self.cache_feed.add([self._snapshot()])
+        self.cache_feed.add(self._snapshot())
+        self.owe_heartbeat()
         self._on_change()
 
     def owe_heartbeat(self) -> None:
-        self._sent_state = None
+        self._sent_news = None
 
-    def flush(self, foreign_load: Load, kv_usage: float, *, is_draining: bool) -> None:
+    def note_heartbeat(self) -> None:
+        """Gives up on a frontend that has frozen or lost its node, whose streams would otherwise keep their places."""
+        self.owe_heartbeat()
+        self._unheard_beats += 1
+        if self._unheard_beats > _FROZEN_BEATS:
+            self.waiting_priority = None
+            if self._streams:
+                message = "a frontend has been silent for {seconds:g} s: dropping its {streams} streams"
+                report(
+                    Incident.FRONTEND_FROZEN, message, seconds=_FROZEN_BEATS * HEARTBEAT_S, streams=self.load.streams
+                )
+                self.channel.abort()
+
+    def flush(
+        self, news: WorkerNews, foreign_load: Load, foreign_priority: int | None, kv_usage: float, now: float
+    ) -> None:
         """Sends a Step, unless it would tell the frontend nothing that it must know now."""
-        changes, state = self.cache_feed.take(), (foreign_load, kv_usage, is_draining)
-        if not (self._deltas or self._failures or self._receipts or changes) and state == self._sent_state:
-            return
+        is_urgent = self._deltas or self._failures or self._receipts or self.owes_portion
+        if not is_urgent and (news, foreign_priority) == self._sent_news:
+            has_changed = self.cache_feed or (foreign_load, kv_usage) != self._sent_usage
+            # While there are streams, a further step will follow.
+            if not has_changed or (news.streams and now - self._sent_at < _ONLOOKER_S):
+                return
         rates = self._meter.speed.rates
         step = Step(
             foreign_load=foreign_load,
             kv_usage=kv_usage,
             hits=self._meter.hits.hits,
             rates=None if rates is self._sent_rates else rates,
-            draining=is_draining,
+            draining=news.is_draining,
+            is_stalled=news.is_stalled,
+            foreign_priority=foreign_priority,
             deltas=self._deltas,
             failures=self._failures,
             receipts=self._receipts,
-            cache_changes=changes,
+            cache_changes=self.cache_feed.take(),
             cache_sequence=self.cache_feed.sequence,
         )
-        self._deltas, self._failures, self._receipts, self._sent_rates, self._sent_state = [], [], [], rates, state
+        self._deltas, self._failures, self._receipts, self._sent_rates = [], [], [], rates
+        self._sent_news, self._sent_usage, self._sent_at = (news, foreign_priority), (foreign_load, kv_usage), now
+        self.owes_portion = bool(self.cache_feed)
         if self.channel.is_backed_up:
             # That frontend has stopped reading.
             self.channel.abort()
@@ -87,7 +129,9 @@ class Session:
 
     async def _read_frames(self, tasks: asyncio.TaskGroup) -> None:
         while True:
-            match await self.channel.receive():
+            frame = await self.channel.receive()
+            self._unheard_beats = 0
+            match frame:
                 case Submit() as submit:
                     self._track(submit.stream_id, tasks.create_task(self._run(submit.unpacked())))
                 case Cancel(stream_id):
@@ -96,13 +140,17 @@ class Session:
                     # The frontend fills the place when it next hears from us.
                     self.owe_heartbeat()
                     self._on_change()
+                case Ping(waiting_priority):
+                    if waiting_priority != self.waiting_priority:
+                        self.waiting_priority = waiting_priority
+                        self._on_change()
                 case Resync():
                     self.send_snapshot()
                 case Unreadable(stream_id, problem):
                     message = f"the worker cannot read this request ({problem}): it may be of an older release"
                     self._failures.append(Failure(stream_id, Fault.UNAVAILABLE, message))
                     self._on_change()
-                case frame:
+                case _:
                     raise self.channel.unexpected(frame)
 
     def _track(self, stream_id: int, task: asyncio.Task[None]) -> None:
@@ -132,21 +180,21 @@ class Session:
         except asyncio.CancelledError as error:
             if submit.stream_id not in self._streams:
                 raise
-            _log_failure(error)
-            self._failures.append(Failure(submit.stream_id, Fault.ENGINE, "the engine failed: CancelledError"))
+            self._note_failure(submit, error, "the engine failed: CancelledError")
         except RequestError as error:
             if error.fault is Fault.ENGINE:
-                _log_failure(error.__cause__ or error)
-            self._failures.append(Failure(submit.stream_id, error.fault, str(error), error.param))
+                self._note_failure(submit, error.__cause__ or error, str(error))
+            else:
+                self._failures.append(Failure(submit.stream_id, error.fault, str(error), error.param))
         except Exception as error:
-            _log_failure(error)
-            self._failures.append(Failure(submit.stream_id, Fault.ENGINE, f"the engine failed: {first_line(error)}"))
+            self._note_failure(submit, error, f"the engine failed: {first_line(error)}")
         finally:
             self._meter.close(booking)
             self._on_change()
 
-
-def _log_failure(error: BaseException) -> None:
-    """Without the exception's text, which can quote the prompt. The client gets that."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    _log.error("a request failed in the engine, with %s", type(error).__name__, extra={"frames": frames})
+    def _note_failure(self, submit: Submit, error: BaseException, message: str) -> None:
+        """The message can quote a prompt or a password, so a frontend shows it only to a local input."""
+        report_exception(
+            Incident.ENGINE_FAILED, "request {request} failed in the engine", error, request=submit.request_id
+        )
+        self._failures.append(Failure(submit.stream_id, Fault.ENGINE, message))

@@ -14,7 +14,7 @@ from warmroute.protocol.deltas import Delta
 from warmroute.protocol.errors import first_line
 from warmroute.protocol.frames import HEARTBEAT_S, Load, Submit
 from warmroute.protocol.handshake import WrongKeyError, greet_frontend
-from warmroute.protocol.kv_events import KvEvent
+from warmroute.protocol.kv_events import KvEvent, PrefixNamed
 from warmroute.protocol.requests import Chat, Stopping, TokenRequest
 from warmroute.routing.ledger import CacheLedger
 from warmroute.routing.load import add_loads
@@ -22,7 +22,7 @@ from warmroute.spec.commands import STUCK_TIMEOUT_S
 from warmroute.text.tokenizer import Tokenizer
 from warmroute.worker.meter import Meter
 from warmroute.worker.progress import ProgressCheck
-from warmroute.worker.session import Session
+from warmroute.worker.session import Session, WorkerNews
 from warmroute.worker.stream import stream_deltas
 from warmroute.worker.watchdog import Watchdog
 
@@ -79,7 +79,7 @@ class Worker:
                     await asyncio.sleep(HEARTBEAT_S)
                     self._watchdog.note_turn()
                     for session in self._sessions:
-                        session.owe_heartbeat()
+                        session.note_heartbeat()
                     self._flush_soon()
             finally:
                 server.close()
@@ -154,7 +154,7 @@ class Worker:
             self._flush_soon()
             channel.close()
 
-    def _publish(self, events: Sequence[KvEvent]) -> None:
+    def _publish(self, events: Sequence[KvEvent | PrefixNamed]) -> None:
         if changes := self._ledger.apply(events):
             for session in self._sessions:
                 session.cache_feed.add(changes)
@@ -169,12 +169,16 @@ class Worker:
     def _flush(self) -> None:
         self._is_flush_due = False
         # Not the loop's clock, which uvloop rounds to milliseconds.
-        self.meter.speed.tick(time.monotonic(), self.load())
+        now, load = time.monotonic(), self.load()
+        self.meter.speed.tick(now, load)
         kv_usage, outside_load = self.meter.kv_usage(), self.engine.outside_load()
+        news = WorkerNews(load.streams, load.prefilling_streams, self.is_draining, self._progress.is_stalled)
+        waiting = [(each.waiting_priority, each) for each in self._sessions if each.waiting_priority is not None]
         for session in self._sessions:
             foreign_load = add_loads((self.load(without=session), outside_load))
-            session.flush(foreign_load, kv_usage, is_draining=self.is_draining)
+            foreign_priority = min((priority for priority, each in waiting if each is not session), default=None)
+            session.flush(news, foreign_load, foreign_priority, kv_usage, now)
         if self._next_portion:
             self._next_portion.cancel()
-        if any(session.cache_feed for session in self._sessions):
+        if any(session.owes_portion for session in self._sessions):
             self._next_portion = asyncio.get_running_loop().call_later(_PORTION_PAUSE_S, self._flush_soon)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
+from typing import NoReturn
 
 from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.chunks import Chunk
@@ -35,6 +36,8 @@ from warmroute.protocol.requests import TokenRequest
 _log = logging.getLogger(__name__)
 # vLLM's defaults on most GPUs, and a large cache, for a server that does not say.
 _MAX_RUNNING = 256
+# By then a server that is shutting down has closed its port.
+_SHUTDOWN_S = 1
 _UNKNOWN = Reading(engines=1, block_size=16, capacity_tokens=1 << 20)
 
 
@@ -48,7 +51,6 @@ class ServerEngine(Engine):
             raise SetupError("the server's own parsers read its answers: leave out the parser flags after --")
         self._flags = _read_flags(args)
         self.media_guard = MediaGuard(self._flags.allowed_media_domains)
-        self._old_prefixes = OldPrefixes()
         try:
             asyncio.run(self._meet(settings))
         except (OSError, RequestError, EngineDiedError) as error:
@@ -71,6 +73,7 @@ class ServerEngine(Engine):
         self._has_metrics = reading is not None
         reading = reading or _UNKNOWN
         self._traffic = Traffic(reading)
+        self._old_prefixes = OldPrefixes(reading.block_size)
         self.hits = self._traffic.hits if self._has_metrics else None
         self.info = EngineInfo(
             block_size=reading.block_size,
@@ -95,7 +98,7 @@ class ServerEngine(Engine):
                         if not choice.finish_reason:
                             yield output
                         elif choice.finish_reason == "abort":
-                            raise EngineDiedError(f"the server at {self._client.url} is shutting down")
+                            await self._explain_abort()
                         else:
                             # It waits for the usage, which follows at once: the worker reads no further.
                             last = replace(
@@ -106,6 +109,12 @@ class ServerEngine(Engine):
         if last is None:
             raise RequestError("the server's answer has no finish reason: see its log", fault=Fault.ENGINE)
         yield last
+
+    async def _explain_abort(self) -> NoReturn:
+        """A server aborts its requests when it shuts down, but also when its operator pauses it or aborts one."""
+        await asyncio.sleep(_SHUTDOWN_S)
+        await self._client.check_health()
+        raise RequestError("the server aborted the request", fault=Fault.ENGINE)
 
     def chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None] | None:
         return None if not self._passes_chats and is_plain(request) else self._pass_chat(request)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from warmroute.protocol.kv_events import BlockRemoved, BlockStored, EngineHash, KvEvent
+from warmroute.protocol.kv_events import FULL_ATTENTION_KINDS, BlockRemoved, BlockStored, EngineHash, KvEvent
 
 # Each event of an unknown parent searches these. A prompt that drops out too soon leaves the work to the next.
 _RECENT_PROMPTS = 32
@@ -19,7 +19,8 @@ _Key = tuple[int | None, str | None, EngineHash]
 
 
 class OldPrefixes:
-    def __init__(self) -> None:
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
         self._prompts: OrderedDict[tuple[bytes, str | None], None] = OrderedDict()
         self._copies: Counter[_Key] = Counter()
         # By an old prefix's last block, the hashes that we made up for the others. They go when it goes.
@@ -44,6 +45,11 @@ class OldPrefixes:
                 yield event
 
     def _store(self, event: BlockStored) -> Iterator[BlockStored]:
+        is_partial = len(event.block_hashes) == 1 and event.block_size < self._block_size
+        if is_partial or event.kv_cache_spec_kind not in FULL_ATTENTION_KINDS:
+            # Their parents are never announced, and the ledger needs none.
+            yield event
+            return
         parent = (event.group_idx, event.medium, event.parent_block_hash)
         if event.parent_block_hash is not None and parent not in self._copies:
             if not (prefix := self._prefix_of(event)):

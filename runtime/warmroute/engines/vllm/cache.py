@@ -1,14 +1,17 @@
 """Reads the layout of vLLM's KV cache, and subscribes to the events that tell what it holds."""
 
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from vllm.config.kv_events import KVEventsConfig
 
 from warmroute.engines.engine import Publish
 from warmroute.engines.vllm.events import follow_events
+from warmroute.engines.vllm.partial_blocks import PartialBlocks
 from warmroute.protocol.cache import EngineInfo
+from warmroute.protocol.kv_events import FULL_ATTENTION_KINDS, KvEvent
+from warmroute.protocol.requests import TokenRequest
 
 
 class VllmCache:
@@ -17,28 +20,39 @@ class VllmCache:
     def __init__(self) -> None:
         # Events hold prompts' tokens, so they go through a private folder and not through a port.
         self._sockets = tempfile.TemporaryDirectory(prefix="warmroute-")
-        self._events = KVEventsConfig(
+        self.events_config = KVEventsConfig(
             enable_kv_cache_events=True,
             endpoint=f"ipc://{self._sockets.name}/events",
             replay_endpoint=f"ipc://{self._sockets.name}/replay",
         )
+        self._partial_blocks: PartialBlocks | None = None
 
-    def configure(self, args: Any) -> None:
-        """Changes vLLM's engine arguments, before the engine is built from them."""
-        args.kv_events_config = self._events
-
-    def engine_info(self, llm: Any) -> EngineInfo:
-        cache = llm.vllm_config.cache_config
-        block_size = cache.effective_attention_block_size or cache.block_size
+    def read_layout(self, llm: Any) -> EngineInfo:
+        """vLLM settles its block sizes only once the model has loaded."""
+        cache, groups = llm.vllm_config.cache_config, llm.get_kv_cache_group_metadata()
+        full_sizes = [group.block_size for group in groups if group.kind in FULL_ATTENTION_KINDS]
+        block_size = full_sizes[0] if full_sizes else max(group.block_size for group in groups)
+        if full_sizes and (cache.prefix_match_unit or block_size) < block_size:
+            self._partial_blocks = PartialBlocks(cache.prefix_match_unit)
         return EngineInfo(
             block_size=block_size,
-            total_blocks=(cache.kv_cache_size_tokens or cache.num_gpu_blocks * block_size) // block_size,
+            total_blocks=max(1, (cache.kv_cache_size_tokens or cache.num_gpu_blocks * block_size) // block_size),
             max_running=llm.scheduler_config.max_num_seqs,
-            has_kv_events=True,
+            # Without full attention no group announces every block, so the router goes by what it has sent here.
+            has_kv_events=bool(full_sizes) or not cache.enable_prefix_caching,
+            match_unit=cache.prefix_match_unit if self._partial_blocks else None,
         )
 
+    def note_request(self, session_id: str, request: TokenRequest) -> None:
+        if self._partial_blocks:
+            self._partial_blocks.note_prompt(session_id, request.token_ids, request.cache_salt)
+
     async def follow(self, publish: Publish, empty_cache: Callable[[], Awaitable[object]]) -> None:
-        await follow_events(self._events.endpoint, self._events.replay_endpoint, publish, empty_cache)
+        def publish_completed(events: Sequence[KvEvent]) -> None:
+            publish(list(self._partial_blocks.complete(events)) if self._partial_blocks else events)
+
+        config = self.events_config
+        await follow_events(config.endpoint, config.replay_endpoint, publish_completed, empty_cache)
 
     def close(self) -> None:
         self._sockets.cleanup()

@@ -8,7 +8,6 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from warmroute.engines.engine import Publish
 from warmroute.protocol.kv_events import AllBlocksCleared, KvEvent
 
 _log = logging.getLogger(__name__)
@@ -21,7 +20,10 @@ class _Batch(msgspec.Struct, array_like=True):
 
 
 async def follow_events(
-    endpoint: str, replay_endpoint: str | None, publish: Publish, empty_cache: Callable[[], Awaitable[object]] | None
+    endpoint: str,
+    replay_endpoint: str | None,
+    publish: Callable[[list[KvEvent]], None],
+    empty_cache: Callable[[], Awaitable[object]] | None,
 ) -> None:
     """If events are lost for good, it empties the cache: a hot prefix is never announced again, and would hide every
     block that follows it. Without `empty_cache` the cache is someone else's, and may have a past to catch up on."""

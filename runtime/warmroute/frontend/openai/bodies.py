@@ -2,17 +2,19 @@
 
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from warmroute.frontend.limits import MAX_JSON_OBJECTS, MAX_JSON_VALUES
+from warmroute.frontend.openai import json_text
 from warmroute.frontend.openai.unsupported import check_unknown
-from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.errors import RequestError
 
 _T = TypeVar("_T")
 # Stops at the first wrong item. An error for each of a million would cost seconds and gigabytes.
 List = Annotated[list[_T], Field(fail_fast=True)]
 Count = Annotated[int, Field(lt=2**31)]
+# Clients in typed languages send an empty object or list for a field that they have not filled in.
+EmptyMeansUnset = BeforeValidator(lambda value: None if value in ({}, [], "") else value)
 # In the place of an error, pydantic also names the member of a union that it tried.
 _TYPE_NAMES = {"str", "int", "dict", "list", "bool"}
 
@@ -32,14 +34,9 @@ class Body(Lenient):
     """It can be left out where only one is served."""
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        if len(raw) > MAX_JSON_VALUES and sum(map(raw.count, b",[{")) > MAX_JSON_VALUES:
-            raise RequestError(f"the body has over {MAX_JSON_VALUES} JSON values: shorten it", fault=Fault.TOO_LARGE)
-        # Inside a string, the quote would be escaped.
-        if len(raw) > MAX_JSON_OBJECTS and raw.count(b'{"') > MAX_JSON_OBJECTS:
-            raise RequestError(f"the body has over {MAX_JSON_OBJECTS} JSON objects: shorten it", fault=Fault.TOO_LARGE)
+    def parse(cls, text: str) -> Self:
         try:
-            body = cls.model_validate_json(raw)
+            body = cls.model_validate(json_text.parse(text))
         except ValidationError as error:
             raise _explain(error) from None
         check_unknown(body.model_extra or {})
@@ -56,7 +53,7 @@ def _explain(error: ValidationError) -> RequestError:
     problems = error.errors(include_url=False, include_input=False)
     problem = max(problems, key=_progress)
     if not problem["loc"]:
-        return RequestError(f"the body must be a JSON object: {problem['msg']}")
+        return RequestError("the body must be a JSON object")
     parts = [
         part
         for part in problem["loc"]

@@ -1,13 +1,13 @@
 """The body of /v1/chat/completions."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import Field
 from pydantic_core import to_json
 
 from warmroute.frontend.caller import Caller
-from warmroute.frontend.openai.bodies import Count, Lenient
+from warmroute.frontend.openai.bodies import Count, EmptyMeansUnset, Lenient
 from warmroute.frontend.openai.conversation import Conversation
 from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
 from warmroute.frontend.order import Prompt, for_model
@@ -28,12 +28,12 @@ class NamedTool(Lenient):
 
 
 class ChatBody(GenerationBody, Conversation):
-    max_tokens: Count | None = Field(None, ge=1)
+    max_tokens: Count | None = Field(None, ge=0)
     """With no limit, the answer can fill the context."""
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
-    function_call: Literal["none", "auto"] | NamedFunction | None = None
+    tool_choice: Annotated[Literal["none", "auto", "required"] | NamedTool | None, EmptyMeansUnset] = None
+    function_call: Annotated[Literal["none", "auto"] | NamedFunction | None, EmptyMeansUnset] = None
     """The older form of tool_choice."""
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
@@ -51,6 +51,8 @@ class ChatBody(GenerationBody, Conversation):
     def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         card = encoder.card
         param = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        if getattr(self, param) == 0:
+            raise RequestError("max_tokens is 0: ask for at least 1, or leave it out", param=param)
         asked = check_max_tokens(getattr(self, param) or 0, card, param=param)
         request = self._request(encoder, caller, asked or card.default_max_tokens or card.context_tokens)
         request = replace(request, scoring=self._scoring(card))

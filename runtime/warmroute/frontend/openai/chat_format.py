@@ -1,6 +1,7 @@
 """The answers of /v1/chat/completions."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec import UNSET, UnsetType
 
@@ -81,8 +82,8 @@ class ChatFormat(Format[ChatBody]):
             )
         return choice
 
-    def _scored(self, score: Score) -> tuple[str, float, list[int]]:
-        return self._token(score), logprob(score), list(score.text.encode())
+    def _scored(self, score: Score) -> tuple[str, float, tuple[int, ...]]:
+        return self._token(score), logprob(score), _utf8(score.text)
 
     def _add_details(self, message: replies.AnswerMessage, details: Details, *, is_chunk: bool) -> None:
         if details.reasoning:
@@ -99,6 +100,11 @@ class ChatFormat(Format[ChatBody]):
                 )
                 for call in details.tool_calls
             ]
+
+
+@lru_cache(maxsize=4096)
+def _utf8(text: str) -> tuple[int, ...]:
+    return tuple(text.encode())
 
 
 def _function(call: ToolCall) -> replies.FunctionCall:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator, with_config
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from warmroute.frontend.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOOLS_CHARS
-from warmroute.frontend.openai.bodies import Lenient, List
+from warmroute.frontend.openai.bodies import EmptyMeansUnset, Lenient, List
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
@@ -43,16 +43,26 @@ class PastCall(TypedDict):
     type: NotRequired[Literal["function"]]
 
 
+def _as_parts(content: Any) -> Any:
+    """A list of parts can have bare strings, and a single part can stand without its list."""
+    if isinstance(content, dict):
+        return [content]
+    if isinstance(content, list):
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    return content
+
+
 @_open
 class Message(TypedDict):
     role: str
-    content: NotRequired[str | List[ContentPart] | None]
+    content: NotRequired[Annotated[str | List[ContentPart] | None, BeforeValidator(_as_parts)]]
+    refusal: NotRequired[str | None]
     name: NotRequired[str | None]
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
     tool_calls: NotRequired[List[PastCall] | None]
     tool_call_id: NotRequired[str | None]
-    function_call: NotRequired[CalledFunction | None]
+    function_call: NotRequired[Annotated[CalledFunction | None, EmptyMeansUnset]]
 
 
 class Function(Lenient):
@@ -77,6 +87,13 @@ class Tool(Lenient):
     type: Literal["function"] = "function"
     function: Function
     defer_loading: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_flat_form(cls, fields: Any) -> Any:
+        """The Responses API has a function's fields in the tool itself, and some clients send that form here too."""
+        is_flat = isinstance(fields, dict) and "name" in fields and "function" not in fields
+        return {"type": fields.get("type") or "function", "function": fields} if is_flat else fields
 
 
 class Conversation(Lenient):

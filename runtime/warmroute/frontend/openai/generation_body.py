@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from warmroute.frontend import limits
 from warmroute.frontend.caller import Caller
-from warmroute.frontend.openai.bodies import Body, Count, Lenient, List
+from warmroute.frontend.openai.bodies import Body, Count, EmptyMeansUnset, Lenient, List
 from warmroute.frontend.openai.structured import Constrained
 from warmroute.frontend.order import Prompt
 from warmroute.frontend.prompts import PromptEncoder, Truncation
@@ -23,6 +23,8 @@ _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
 _Listed = Field(max_length=limits.MAX_LISTED_TOKENS)
 # vLLM's way to say that there is none.
 _NO_SEED = -1
+# OpenAI takes a top_p of 0 to mean the likeliest token alone. vLLM wants more than 0.
+_LEAST_TOP_P = 1e-6
 
 
 class StreamOptions(Lenient, frozen=True):
@@ -48,7 +50,7 @@ class GenerationBody(Body, Constrained):
 
     n: Count = Field(1, ge=1)
     temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: Annotated[float, Field(ge=0, le=1), AfterValidator(lambda share: share or _LEAST_TOP_P)] | None = None
     top_k: Count | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: _Penalty | None = None
@@ -56,7 +58,7 @@ class GenerationBody(Body, Constrained):
     repetition_penalty: float | None = Field(None, gt=0)
     seed: _Int64 | None = None
     logit_bias: dict[int, Annotated[float, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))]] | None = None
-    allowed_token_ids: Annotated[List[int], Field(min_length=1, max_length=1 << 19)] | None = None
+    allowed_token_ids: Annotated[Annotated[List[int], Field(max_length=1 << 19)] | None, EmptyMeansUnset] = None
     bad_words: Annotated[List[_Stop], _Listed] | None = None
     thinking_token_budget: Count | None = Field(None, ge=-1)
 

@@ -32,7 +32,7 @@ class TokenUsage(Struct):
     completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
 
 
-class RankedToken(Struct):
+class RankedToken(Struct, gc=False):
     logprob: float
     rank: int
     decoded_token: str
@@ -41,10 +41,10 @@ class RankedToken(Struct):
 PromptLogprobs = list[dict[str, RankedToken] | None]
 
 
-class TopLogprob(Struct):
+class TopLogprob(Struct, gc=False):
     token: str
     logprob: float
-    bytes: list[int]
+    bytes: tuple[int, ...]
 
 
 class TokenLogprob(TopLogprob):
@@ -150,3 +150,18 @@ class Tokenized(Struct):
 
 class Detokenized(Struct):
     prompt: str
+
+
+class Version(Struct):
+    version: str
+
+
+class TokenizerInfo(Struct):
+    """The part of the model's tokenizer_config.json that a client needs to build prompts."""
+
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    model_max_length: int

@@ -1,20 +1,23 @@
-"""Writes an exchange to its client, whole or as server-sent events, and cancels it when the client leaves."""
+"""Writes an exchange to its client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+from msgspec import Raw
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.offload import sized_call
+from warmroute.frontend.openai.endpoint import as_request_error
 from warmroute.frontend.openai.formats import Format
 from warmroute.frontend.openai.responses import (
     REQUEST_ID_HEADER,
+    STATUSES,
     WORKER_HEADER,
     encode,
     error_reply,
@@ -24,71 +27,96 @@ from warmroute.frontend.openai.responses import (
 from warmroute.frontend.outlet import OUTLET_KEY, Outlet, Tap
 from warmroute.frontend.stream import Piece
 from warmroute.protocol.deltas import Details
-from warmroute.protocol.errors import RequestError
 
-# About what a token with its logprobs takes in an answer.
-_SCORED_TOKEN_BYTES = 64
+# About what a logprob takes in an answer.
+_SCORE_BYTES = 64
 _MARK = "\0"
-
-
-class Endpoint:
-    """An ASGI app that runs `answer` while the client is there. That returns a response, or None if it sent its own."""
-
-    def __init__(self, answer: Callable[[Request, Send], Awaitable[Response | None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outlet, task = scope[OUTLET_KEY], asyncio.current_task()
-        assert task
-        outlet.on_close = task.cancel
-        try:
-            if not outlet.is_closed and (response := await self._answer(Request(scope, receive), send)):
-                await response(scope, receive, send)
-        except asyncio.CancelledError:
-            if not outlet.is_closed or task.uncancel():
-                raise
-        finally:
-            outlet.on_close = None
+_STATUS_HELD_S = 5
+# A silence lasts at most twice this. The shortest common limit of a proxy is 30 s.
+_KEEP_ALIVE_S = 10
 
 
 async def whole_answer(request: Request, exchange: Exchange, answer_format: Format[Any]) -> Response:
     with closing(exchange):
         worker_id = await exchange.start()
     pieces = exchange.whole()
-    answer = await sized_call(_scored_bytes(pieces), lambda: answer_format.whole(pieces))
-    return json_response(request, answer, headers={WORKER_HEADER: worker_id})
+    answer = await sized_call(_scored_bytes(pieces), lambda: encode(answer_format.whole(pieces)))
+    return json_response(request, Raw(answer), headers={WORKER_HEADER: worker_id})
 
 
-async def streamed_answer(request: Request, exchange: Exchange, answer_format: Format[Any], send: Send) -> None:
-    with closing(exchange):
-        worker_id = await exchange.start()
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
+class _EventStream:
+    """The response to a streamed request. It holds its status back, so that a quick failure can have its own.
+
+    Proxies give up on a response that is silent for a minute, so it writes comments while there is nothing else.
+    """
+
+    def __init__(self, request: Request, exchange: Exchange, send: Send) -> None:
+        self.has_begun = False
+        self._request = request
+        self._exchange = exchange
+        self._send = send
+        self._outlet: Outlet = request.scope[OUTLET_KEY]
+        # A short stream ends before this is due, and so needs no task.
+        self._keeper: asyncio.TimerHandle | asyncio.Task[None]
+        self._keeper = asyncio.get_running_loop().call_later(_STATUS_HELD_S, self._start_keeping_alive)
+
+    async def write(self, events: bytes, *, is_last: bool = False) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers()})
+        self._outlet.is_quiet = False
+        await self._send({"type": "http.response.body", "body": events, "more_body": not is_last})
+
+    def close(self) -> None:
+        self._keeper.cancel()
+
+    def _headers(self) -> list[tuple[bytes, bytes]]:
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
             # nginx would otherwise hold the events back.
-            (b"x-accel-buffering", b"no"),
-            (WORKER_HEADER.encode(), worker_id.encode()),
-            (REQUEST_ID_HEADER.encode(), request_id(request).encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        opening = _events(answer_format.opening_chunks())
+            "x-accel-buffering": "no",
+            WORKER_HEADER: self._exchange.first_worker_id,
+            REQUEST_ID_HEADER: request_id(self._request),
+        }
+        return [(name.encode(), value.encode()) for name, value in headers.items() if value]
+
+    def _start_keeping_alive(self) -> None:
+        self._keeper = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        while True:
+            if not self.has_begun or (self._outlet.is_quiet and self._outlet.is_clear):
+                await self.write(b": keep-alive\n\n")
+            self._outlet.is_quiet = True
+            await asyncio.sleep(_KEEP_ALIVE_S)
+
+
+async def streamed_answer(request: Request, exchange: Exchange, answer_format: Format[Any], send: Send) -> int:
+    """Returns the status that the request would have had if it were not streamed."""
+    with closing(_EventStream(request, exchange, send)) as stream, closing(exchange):
         try:
+            await exchange.start()
+            opening = _events(answer_format.opening_chunks())
             async for pieces in exchange.pieces():
                 chunks = map(answer_format.chunk, pieces)
                 if any(piece.details for piece in pieces):
-                    events = opening + await sized_call(_scored_bytes(pieces), partial(_events, chunks))
+                    events = await sized_call(_scored_bytes(pieces), partial(_events, chunks))
                 else:
-                    events = opening + _events(chunks)
+                    events = _events(chunks)
+                await stream.write(opening + events)
                 opening = b""
-                await send({"type": "http.response.body", "body": events, "more_body": True})
                 if answer_format.has_plain_chunks:
                     _open_taps(request.scope[OUTLET_KEY], exchange, answer_format, pieces)
-        except RequestError as error:
+            status, ending = 200, _events(answer_format.closing_chunks()) + b"data: [DONE]\n\n"
+        except Exception as failure:
+            if not stream.has_begun:
+                raise
+            error = as_request_error(request, failure)
             # No [DONE] follows, so that a client that skips this event still cannot take the stream for complete.
-            ending = b"event: error\n" + _events([error_reply(error)])
-        else:
-            ending = _events(answer_format.closing_chunks()) + b"data: [DONE]\n\n"
-    await send({"type": "http.response.body", "body": ending})
+            status, ending = STATUSES[error.fault], b"event: error\n" + _events([error_reply(error)])
+    await stream.write(ending, is_last=True)
+    return status
 
 
 def _open_taps(outlet: Outlet, exchange: Exchange, answer_format: Format[Any], sent: Iterable[Piece]) -> None:
@@ -104,7 +132,7 @@ def _open_taps(outlet: Outlet, exchange: Exchange, answer_format: Format[Any], s
 
 def _scored_bytes(pieces: Iterable[Piece]) -> int:
     details = [piece.details for piece in pieces if piece.details]
-    return _SCORED_TOKEN_BYTES * sum(len(each.scores) + len(each.prompt_scores or ()) for each in details)
+    return _SCORE_BYTES * sum(len(place) for each in details for place in (*each.scores, *(each.prompt_scores or ())))
 
 
 def _events(chunks: Iterable[object]) -> bytes:

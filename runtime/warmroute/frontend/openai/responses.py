@@ -1,5 +1,6 @@
 """JSON responses, errors in OpenAI's shape, and the request id that each carries."""
 
+import math
 from collections.abc import Mapping
 
 import msgspec
@@ -25,10 +26,12 @@ STATUSES = {
     Fault.UNAVAILABLE: 503,
 }
 _ERROR_HEADERS = {
-    Fault.QUEUE_FULL: {"retry-after": "1"},
     Fault.UNAUTHENTICATED: {"www-authenticate": "Bearer"},
     Fault.TOO_SLOW: {"connection": "close"},
 }
+
+# The SDKs of OpenAI and Anthropic ignore a longer one.
+_MAX_RETRY_AFTER_S = 60
 
 encode = msgspec.json.Encoder().encode
 
@@ -63,4 +66,10 @@ def error_reply(error: RequestError) -> ErrorReply:
 
 
 def error_response(request: Request, error: RequestError) -> Response:
-    return json_response(request, error_reply(error), STATUSES[error.fault], _ERROR_HEADERS.get(error.fault))
+    headers = dict(_ERROR_HEADERS.get(error.fault, {}))
+    if error.fault is Fault.QUEUE_FULL:
+        headers["retry-after"] = str(min(max(1, math.ceil(error.retry_after_s or 0)), _MAX_RETRY_AFTER_S))
+    if error.is_final:
+        # Those SDKs would otherwise send any request that got a 5xx twice more.
+        headers["x-should-retry"] = "false"
+    return json_response(request, error_reply(error), STATUSES[error.fault], headers)

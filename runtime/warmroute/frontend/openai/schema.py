@@ -23,6 +23,8 @@ class Operation:
     # None for a GET.
     body: type[Body] | None
     reply: type[msgspec.Struct]
+    # It needs no key.
+    is_open: bool = False
 
 
 def openapi_document(operations: Mapping[str, Operation], *, needs_key: bool) -> Json:
@@ -30,8 +32,9 @@ def openapi_document(operations: Mapping[str, Operation], *, needs_key: bool) ->
     _, read = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")  # type: ignore[arg-type]
     replies = [ErrorReply, *(operation.reply for operation in operations.values())]
     _, written = msgspec.json.schema_components(replies, ref_template=_SCHEMAS + "{name}")
-    paths = {path: _path(operation, needs_key) for path, operation in operations.items()}
+    paths = {path: _path(path, operation, needs_key) for path, operation in operations.items()}
     paths["/health"] = _probe("The process is alive", {"200": "Alive"})
+    paths["/ping"] = paths["/health"]
     paths["/ready"] = _probe("The frontend takes requests", {"200": "Ready", "503": "Starting or stopping"})
     paths["/metrics"] = _probe("Metrics for Prometheus", {"200": "In its text format"})
     return {
@@ -45,7 +48,7 @@ def openapi_document(operations: Mapping[str, Operation], *, needs_key: bool) ->
     }
 
 
-def _path(operation: Operation, needs_key: bool) -> Json:
+def _path(path: str, operation: Operation, needs_key: bool) -> Json:
     content = _content(operation.reply)
     if operation.body and issubclass(operation.body, GenerationBody):
         events = "With stream: each event's data is a chunk of the same shape, and the last is [DONE]"
@@ -55,7 +58,9 @@ def _path(operation: Operation, needs_key: bool) -> Json:
         codes = " or ".join(fault.value for fault in STATUSES if STATUSES[fault] == status)
         responses[str(status)] = {"description": codes, "content": _content(ErrorReply)}
     described: Json = {"summary": operation.summary, "responses": dict(sorted(responses.items()))}
-    if needs_key:
+    if "{id}" in path:
+        described["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
+    if needs_key and not operation.is_open:
         described["security"] = [{"apiKey": []}]
     if operation.body is None:
         return {"get": described}

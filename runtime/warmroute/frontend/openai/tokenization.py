@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, StrictInt
 from pydantic_core import to_json
 
-from warmroute.frontend.caller import Caller
+from warmroute.frontend.caller import Arrival, Caller
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.limits import MAX_MESSAGES
 from warmroute.frontend.offload import sized_call
@@ -29,22 +29,22 @@ class TokenizeBody(Body, Conversation):
     """True for a prompt, and false for messages."""
     return_token_strs: bool = False
 
-    async def answer(self, model: ServedModel, body_bytes: int, request_id: str, caller: Caller) -> Tokenized:
+    async def answer(self, model: ServedModel, arrival: Arrival) -> Tokenized:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either a prompt or messages", param="prompt")
-        encoder = await model.encoder(body_bytes)
+        encoder = await model.encoder(arrival.body_bytes, arrival.caller.id)
         encoder.need_tokenizer()
         if self.messages and self.is_for_worker(encoder.card):
             if encoder.card.answers_chats:
                 raise RequestError("only this model's own server can tokenize such a chat: ask it", param="messages")
-            with closing(Exchange(model, _Rendering(self), body_bytes, request_id, caller)) as exchange:
+            with closing(Exchange(model, _Rendering(self), arrival)) as exchange:
                 await exchange.start()
             encoder, token_ids = exchange.encoder, list(exchange.streams[0].prompt_ids)
         else:
-            token_ids = await sized_call(body_bytes, lambda: self._encode(encoder))
+            token_ids = await sized_call(arrival.body_bytes, lambda: self._encode(encoder), is_bulk=True)
         pieces = None
         if self.return_token_strs:
-            pieces = await sized_call(body_bytes, lambda: list(map(encoder.tokenizer.piece, token_ids)))
+            pieces = await sized_call(arrival.body_bytes, lambda: encoder.pieces(token_ids), is_bulk=True)
         return Tokenized(len(token_ids), encoder.card.context_tokens, token_ids, pieces)
 
     def _encode(self, encoder: PromptEncoder) -> list[int]:
@@ -78,11 +78,11 @@ class _Rendering:
 class DetokenizeBody(Body):
     tokens: List[StrictInt]
 
-    async def answer(self, model: ServedModel, body_bytes: int, request_id: str, caller: Caller) -> Detokenized:
-        encoder = await model.encoder(body_bytes)
+    async def answer(self, model: ServedModel, arrival: Arrival) -> Detokenized:
+        encoder = await model.encoder(arrival.body_bytes, arrival.caller.id)
 
         def decode() -> str:
             encoder.check_ids(self.tokens, param="tokens")
-            return encoder.decode(self.tokens)
+            return encoder.decode_any(self.tokens, param="tokens")
 
-        return Detokenized(await sized_call(body_bytes, decode))
+        return Detokenized(await sized_call(arrival.body_bytes, decode, is_bulk=True))

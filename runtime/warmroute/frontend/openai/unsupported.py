@@ -33,7 +33,7 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
         (  # noqa: SIM905
             "audio ec_transfer_params kv_transfer_params logits_processors logprob_token_ids media_io_kwargs "
             "mm_processor_kwargs prompt_embeds repetition_detection return_prompt_text return_token_offsets "
-            "return_weight_versions routed_experts_prompt_start suffix verbosity vllm_xargs watermarking"
+            "return_weight_versions routed_experts_prompt_start suffix vllm_xargs watermarking"
         ).split(),
         (_NOTHING, _LEAVE_OUT),
     ),

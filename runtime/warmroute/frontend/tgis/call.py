@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from warmroute.frontend.caller import ANONYMOUS
 from warmroute.frontend.limits import STALLED_READER_S, Limits
+from warmroute.frontend.openai import responses
 from warmroute.frontend.request_ids import choose_request_id, header_safe
 from warmroute.frontend.tgis.messages import Message
 from warmroute.frontend.tgis.statuses import STATUSES, details
@@ -22,7 +22,7 @@ class Call:
         self.authorization: str = metadata.get("authorization", "").encode(errors="replace").decode("latin-1")
         # gRPC writes it as ipv4:HOST:PORT.
         self.peer: str = context.peer().partition(":")[2].rpartition(":")[0]
-        self.caller = ANONYMOUS
+        self.model_name = ""
         self.id = choose_request_id(metadata.get(_REQUEST_ID_KEY))
         # A call that fails has trailers alone, since headers would keep a client from retrying it.
         context.set_trailing_metadata([(_REQUEST_ID_KEY, self.id)])
@@ -38,8 +38,8 @@ class Call:
             raise RequestError("the call has no request message: send one")
         return raw
 
-    async def open(self, model_name: str, worker_id: str | None = None) -> None:
-        metadata = {_REQUEST_ID_KEY: self.id, "x-warmroute-model": model_name, "x-warmroute-worker": worker_id}
+    async def open(self, worker_id: str | None = None) -> None:
+        metadata = {_REQUEST_ID_KEY: self.id, "x-warmroute-model": self.model_name, "x-warmroute-worker": worker_id}
         await self._context.send_initial_metadata([(key, header_safe(text)) for key, text in metadata.items() if text])
 
     async def write(self, message: Message) -> None:
@@ -49,6 +49,8 @@ class Call:
         except TimeoutError:
             raise RequestError(f"the answer was left unread for {STALLED_READER_S} s", fault=Fault.TOO_SLOW) from None
 
-    def fail(self, error: RequestError) -> None:
+    def fail(self, error: RequestError) -> int:
+        """Returns the status that HTTP has for it."""
         self._context.set_code(STATUSES[error.fault])
         self._context.set_details(details(error))
+        return responses.STATUSES[error.fault]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, MutableSet, Sequence
 from contextlib import suppress
 
-from warmroute.frontend.caller import Caller
+from warmroute.frontend.caller import Arrival
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.offload import sized_call
 from warmroute.frontend.prompts import PromptEncoder
@@ -23,17 +23,11 @@ class Generation:
     """Whoever starts it must close it."""
 
     def __init__(
-        self,
-        model: ServedModel,
-        order: GenerationOrder,
-        request_bytes: int,
-        request_id: str,
-        caller: Caller,
-        seedless: MutableSet[PromptEncoder],
+        self, model: ServedModel, order: GenerationOrder, arrival: Arrival, seedless: MutableSet[PromptEncoder]
     ) -> None:
         self._order = order
         self._seedless = seedless
-        self._exchange = Exchange(model, order, request_bytes, request_id, caller)
+        self._exchange = Exchange(model, order, arrival)
         self._is_out_of_time = False
         self._deadline: float | None = None
         self._timer: asyncio.TimerHandle | None = None

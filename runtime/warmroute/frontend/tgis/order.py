@@ -34,7 +34,7 @@ class GenerationOrder:
     def prompts(self, encoder: PromptEncoder, caller: Caller) -> list[Prompt]:
         card, kept = encoder.card, self.params.truncate_input_tokens
         # To keep more could not make a prompt fit, and would lift the bound on what is tokenized.
-        truncation = Truncation(kept) if 0 < kept < card.context_tokens else None
+        truncation = Truncation(kept, side=None) if 0 < kept < card.context_tokens else None
         prompts = []
         for index, text in enumerate(self.texts):
             param = "request.text" if self.stream else f"requests[{index}].text"
@@ -46,7 +46,8 @@ class GenerationOrder:
                 cache_salt=caller.engine_salt(None, card),
             )
             if self.picks_seeds(encoder):
-                request = replace(request, sampling=replace(request.sampling, seed=random.choice(_PICKED_SEEDS)))
+                sampling = replace(request.sampling, seed=random.choice(_PICKED_SEEDS))
+                request = replace(request, sampling=sampling, is_seed_picked=True)
             prompts.append(Prompt([for_model(request, card, param=param)]))
         return prompts
 

@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.limits import MAX_CONNECTIONS
 from warmroute.frontend.tgis.messages import POOL, SERVICE
 from warmroute.frontend.tgis.service import GenerationService
 from warmroute.protocol.endpoints import Endpoint
@@ -27,6 +28,11 @@ _OPTIONS = {
     # By default a client that pings while it waits out a cold start is thrown out.
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
     "grpc.keepalive_permit_without_calls": 1,
+    # Past 1,000 calls that have yet to reach us, gRPC would cancel them with no word of why, and we could count none.
+    "grpc.server.max_pending_requests": MAX_CONNECTIONS,
+    "grpc.server.max_pending_requests_hard_limit": MAX_CONNECTIONS,
+    # By default gRPC widens each call's window until it takes in a whole message that nobody has asked to read.
+    "grpc.http2.bdp_probe": 0,
 }
 _HEALTH_POLL_S = 0.2
 # Whoever drains sets the real limit, and then aborts.

@@ -2,17 +2,22 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
 import grpc
 
 from warmroute.frontend.api_keys import ApiKeys
+from warmroute.frontend.caller import Arrival
 from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.memory_budget import BYTES_PER_BODY_BYTE
 from warmroute.frontend.offload import sized_call
 from warmroute.frontend.prompts import PromptEncoder
+from warmroute.frontend.request_metrics import CLIENT_LEFT
 from warmroute.frontend.served_model import ServedModel
 from warmroute.frontend.tgis.call import Call
 from warmroute.frontend.tgis.generation import Generation
@@ -25,11 +30,15 @@ from warmroute.frontend.tgis.messages import (
 )
 from warmroute.frontend.tgis.order import GenerationOrder
 from warmroute.frontend.tgis.tokenization import tokenize
-from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.errors import Fault, RequestError, internal_error
+from warmroute.protocol.incidents import Incident, report_exception
 
 _log = logging.getLogger(__name__)
-# Takes the call, the model that it is for, its request, and the size of that in bytes.
-_Method = Callable[[Call, ServedModel, Message, int], Awaitable[None]]
+_Method = Callable[[Call, ServedModel, Message, Arrival], Awaitable[None]]
+# One connection can carry any number of calls, so each counts against the memory. This is what gRPC may buffer for one.
+_CALL_BYTES = 96 << 10
+_READS_AT_ONCE = 4
+_READ_TURN_S = 0.5
 
 
 class GenerationService:
@@ -39,6 +48,7 @@ class GenerationService:
         self._fleet = fleet
         self._api_keys = api_keys
         self._seedless: WeakSet[PromptEncoder] = WeakSet()
+        self._read_turns = asyncio.Semaphore(_READS_AT_ONCE)
 
     def handler(self) -> Any:
         methods: dict[str, _Method] = {
@@ -56,58 +66,90 @@ class GenerationService:
             assert task is not None
             self.open_calls.add(task)
             task.add_done_callback(self.open_calls.discard)
-            call = Call(context, self._fleet.limits)
+            call, started_at, status = Call(context, self._fleet.limits), time.monotonic(), CLIENT_LEFT
             try:
-                call.caller = self._api_keys.check(call.authorization, call.peer)
-                raw = await call.read()
-                request = await sized_call(len(raw), lambda: parse_request(name, raw, self._fleet.limits.choices))
-                await method(call, self._find_model(request.model_id), request, len(raw))
+                await self._answer(call, name, method)
+                status = 200
+            except grpc.aio.BaseError as error:
+                _log.debug("the client of call %s has gone: %s", call.id, error)
             except RequestError as error:
-                call.fail(error)
+                status = call.fail(error)
                 if error.fault is Fault.TOO_SLOW:
                     # Its status may wait for ever behind what is unread, and gRPC has no way to reset one call.
                     self.open_calls.discard(task)
-            except grpc.aio.BaseError as error:
-                _log.debug("the client of call %s has gone: %s", call.id, error)
-            except Exception:
-                _log.exception("call %s failed", call.id)
-                call.fail(RequestError("the frontend failed: see its log", fault=Fault.INTERNAL))
+            except Exception as error:
+                report_exception(
+                    Incident.INTERNAL_ERROR, "call {request} failed in the frontend", error, request=call.id
+                )
+                status = call.fail(internal_error())
+            finally:
+                route, duration_s = f"/{SERVICE.full_name}/{name}", time.monotonic() - started_at
+                self._fleet.request_metrics.observe(
+                    model=call.model_name, route=route, status=status, duration_s=duration_s
+                )
 
         # The same on the wire as a unary call, but the key is checked before the message is read, and a read can end.
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    def _find_model(self, model_id: str) -> ServedModel:
-        # TGIS serves one model under any id, so its clients send placeholders.
-        return self._fleet.find_model(model_id if model_id and len(self._fleet.models) != 1 else None)
+    async def _answer(self, call: Call, name: str, method: _Method) -> None:
+        limits = self._fleet.limits
+        caller = self._api_keys.check(call.authorization, call.peer)
+        with closing(self._fleet.memory.reservation(caller.id)) as memory:
+            memory.take(_CALL_BYTES)
+            raw = await self._read(call)
+            size = len(raw)
+            memory.take(size * BYTES_PER_BODY_BYTE)
+            request = await sized_call(size, partial(parse_request, name, raw, limits.choices))
+            del raw
+            model = self._find_model(request.model_id)
+            call.model_name = model.name
+            await method(call, model, request, Arrival(call.id, caller, size, memory))
 
-    async def _generate(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
-        order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=False))
+    async def _read(self, call: Call) -> bytes:
+        """gRPC tells a message's size only once it holds all of it. So only a few are read at once, and flow control
+        keeps the others with their clients. A slow client soon loses its turn, but not its call."""
+        await self._read_turns.acquire()
+        give_up_turn = cache(self._read_turns.release)
+        timer = asyncio.get_running_loop().call_later(_READ_TURN_S, give_up_turn)
+        try:
+            return await call.read()
+        finally:
+            timer.cancel()
+            give_up_turn()
+
+    def _find_model(self, model_id: str) -> ServedModel:
+        # TGIS serves one model under any id, so its clients send placeholders. Where another model could join the pool,
+        # the id may be that one's, and a different model must not answer for it.
+        return self._fleet.find_model(None if self._fleet.has_one_model else model_id)
+
+    async def _generate(self, call: Call, model: ServedModel, request: Message, arrival: Arrival) -> None:
+        order = await sized_call(arrival.body_bytes, lambda: GenerationOrder(request, self._seedless, stream=False))
         worker_id, batch = None, BatchedGenerationResponse()
         if order.choices:
-            with closing(Generation(model, order, size, call.id, call.caller, self._seedless)) as generation:
+            with closing(Generation(model, order, arrival, self._seedless)) as generation:
                 worker_id = await generation.start()
             batch = await generation.whole()
-        await call.open(model.name, worker_id)
+        await call.open(worker_id)
         await call.write(batch)
 
-    async def _generate_stream(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
-        order = await sized_call(size, lambda: GenerationOrder(request, self._seedless, stream=True))
-        with closing(Generation(model, order, size, call.id, call.caller, self._seedless)) as generation:
-            await call.open(model.name, await generation.start())
+    async def _generate_stream(self, call: Call, model: ServedModel, request: Message, arrival: Arrival) -> None:
+        order = await sized_call(arrival.body_bytes, lambda: GenerationOrder(request, self._seedless, stream=True))
+        with closing(Generation(model, order, arrival, self._seedless)) as generation:
+            await call.open(await generation.start())
             async with aclosing(generation.stream()) as responses:
                 async for response in responses:
                     await call.write(response)
 
-    async def _tokenize(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
-        encoder = await model.encoder(size)
-        batch = await sized_call(size, lambda: tokenize(request, encoder))
-        await call.open(model.name)
+    async def _tokenize(self, call: Call, model: ServedModel, request: Message, arrival: Arrival) -> None:
+        encoder = await model.encoder(arrival.body_bytes, arrival.caller.id)
+        batch = await sized_call(arrival.body_bytes, lambda: tokenize(request, encoder), is_bulk=True)
+        await call.open()
         await call.write(batch)
 
-    async def _model_info(self, call: Call, model: ServedModel, request: Message, size: int) -> None:
-        card = (await model.encoder(size)).card
+    async def _model_info(self, call: Call, model: ServedModel, request: Message, arrival: Arrival) -> None:
+        card = (await model.encoder(arrival.body_bytes, arrival.caller.id)).card
         most = min(card.max_output_tokens or card.context_tokens, card.context_tokens - 1)
-        await call.open(model.name)
+        await call.open()
         await call.write(
             ModelInfoResponse(model_kind="DECODER_ONLY", max_sequence_length=card.context_tokens, max_new_tokens=most)
         )

@@ -1,9 +1,13 @@
 """The answer to Tokenize."""
 
-from warmroute.frontend.prompts import MAX_TOKENIZED_CHARS, PromptEncoder
+from typing import TypeVar
+
+from warmroute.frontend.prompts import MAX_TOKENIZED_CHARS, MAX_TOKENIZED_TOKENS, PromptEncoder, Truncation
 from warmroute.frontend.tgis.messages import BatchedTokenizeResponse, Message
 from warmroute.protocol.errors import RequestError
 from warmroute.text.offsets import token_offsets
+
+_T = TypeVar("_T")
 
 
 def tokenize(request: Message, encoder: PromptEncoder) -> Message:
@@ -11,15 +15,21 @@ def tokenize(request: Message, encoder: PromptEncoder) -> Message:
     if (chars := sum(map(len, texts))) > MAX_TOKENIZED_CHARS:
         message = f"requests has {chars} characters of text: at most {MAX_TOKENIZED_CHARS} are tokenized at once"
         raise RequestError(message, param="requests")
-    # With 0 this keeps them all.
-    kept = slice(-request.truncate_input_tokens, None)
-    batch = BatchedTokenizeResponse()
+    truncation = Truncation(request.truncate_input_tokens, side=None) if request.truncate_input_tokens else None
+
+    def kept(items: list[_T]) -> list[_T]:
+        """As Generate would cut the prompt."""
+        return truncation.apply(items, added_tokens=encoder.tokenizer.opening_tokens) if truncation else items
+
+    batch, tokens = BatchedTokenizeResponse(), 0
     for text in texts:
         token_ids = encoder.encode_any(text, add_special_tokens=True, param="text")
-        response = batch.responses.add(token_count=len(token_ids[kept]))
+        if (tokens := tokens + len(token_ids)) > MAX_TOKENIZED_TOKENS:
+            raise RequestError(f"requests has over {MAX_TOKENIZED_TOKENS} tokens: send it in parts", param="requests")
+        response = batch.responses.add(token_count=len(kept(token_ids)))
         if request.return_tokens:
-            response.tokens.extend(encoder.tokenizer.piece(token_id) for token_id in token_ids[kept])
+            response.tokens.extend(encoder.pieces(kept(token_ids)))
         if request.return_offsets:
-            for start, end in token_offsets(encoder.tokenizer, text, token_ids)[kept]:
+            for start, end in kept(token_offsets(encoder.tokenizer, text, token_ids)):
                 response.offsets.add(start=start, end=end)
     return batch

@@ -1,0 +1,70 @@
+"""What every route of the API has in common: its errors, its metrics, and its end when the client leaves."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmroute.frontend.openai.responses import error_response, request_id
+from warmroute.frontend.outlet import OUTLET_KEY
+from warmroute.frontend.request_metrics import CLIENT_LEFT, RequestMetrics
+from warmroute.protocol.errors import Fault, RequestError, internal_error
+from warmroute.protocol.incidents import Incident, report_exception
+
+# The name, in a request's ASGI scope, of the model that it has turned out to be for.
+MODEL_KEY = "warmroute.model"
+# It returns a response, or the status of a stream that it has sent itself.
+Answer = Callable[[Request, Send], Awaitable[Response | int]]
+
+
+class Endpoint:
+    """An ASGI app that runs `answer` while the client is there."""
+
+    def __init__(self, route: str, answer: Answer, metrics: RequestMetrics) -> None:
+        self._route = route
+        self._answer = answer
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outlet, task = scope[OUTLET_KEY], asyncio.current_task()
+        assert task
+        outlet.on_close, started_at, status = task.cancel, time.monotonic(), CLIENT_LEFT
+        try:
+            if not outlet.is_closed:
+                status = await self._respond(Request(scope, receive), send)
+        except asyncio.CancelledError:
+            if not outlet.is_closed or task.uncancel():
+                raise
+        finally:
+            outlet.on_close, duration_s = None, time.monotonic() - started_at
+            self._metrics.observe(
+                model=scope.get(MODEL_KEY, ""), route=self._route, status=status, duration_s=duration_s
+            )
+
+    async def _respond(self, request: Request, send: Send) -> int:
+        is_surplus = request.scope[OUTLET_KEY].is_surplus
+        try:
+            if is_surplus:
+                message = "the frontend has as many connections as it can hold: try again shortly"
+                raise RequestError(message, fault=Fault.QUEUE_FULL)
+            response = await self._answer(request, send)
+        except Exception as error:
+            response = error_response(request, as_request_error(request, error))
+            if is_surplus:
+                response.headers["connection"] = "close"
+        if isinstance(response, int):
+            return response
+        await response(request.scope, request.receive, send)
+        return response.status_code
+
+
+def as_request_error(request: Request, error: Exception) -> RequestError:
+    """Any other exception is a fault of ours, which is logged and counted."""
+    if isinstance(error, RequestError):
+        return error
+    message = "request {request} failed in the frontend"
+    report_exception(Incident.INTERNAL_ERROR, message, error, request=request_id(request))
+    return internal_error()
