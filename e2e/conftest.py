@@ -1,6 +1,6 @@
 import pytest
 
-from e2e.harness.engines import download_model, ensure_engine_environment
+from e2e.harness.engines import download_model, ensure_engine_environment, make_tiny_layouts
 from e2e.harness.etcd import Etcd
 from e2e.harness.processes import Processes
 from e2e.harness.tools import fetch_tools
@@ -39,6 +39,11 @@ def engine_environment():
 @pytest.fixture(scope="session")
 def model_folder():
     return download_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_layouts(engine_environment, model_folder):
+    return make_tiny_layouts(engine_environment, model_folder)
 
 
 @pytest.fixture

@@ -1,5 +1,5 @@
 # The tag must be the vLLM release that pyproject.toml names.
-ARG BASE_IMAGE=docker.io/vllm/vllm-openai:v0.33.0
+ARG BASE_IMAGE=docker.io/vllm/vllm-openai:v0.36.0
 FROM ${BASE_IMAGE}
 
 # No lock file: pip keeps the releases that vLLM came with, and adds only what is missing.

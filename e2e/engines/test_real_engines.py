@@ -14,9 +14,11 @@ from e2e.harness.processes import clean_environment, survivors
 pytestmark = pytest.mark.heavy
 
 
-def test_what_imports_vllm_or_transformers_holds_in_the_workers_environment(python, model_folder):
+def test_what_imports_vllm_or_transformers_holds_in_the_workers_environment(python, model_folder, tiny_layouts):
     files = [*sorted((ROOT / "e2e/engines/inside").glob("check_*.py")), "runtime/runtime_tests/test_text.py"]
-    env = clean_environment(ENGINE_ENV | VLLM_LOCAL_ENV | {"MODEL_FOLDER": model_folder})
+    env = clean_environment(
+        ENGINE_ENV | VLLM_LOCAL_ENV | {"MODEL_FOLDER": model_folder, "LAYOUTS_FOLDER": tiny_layouts}
+    )
 
     output = run(python, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", *files, cwd=ROOT, env=env)
 

@@ -53,3 +53,10 @@ def download_model():
 
     files = {"allow_patterns": ["*.json", "*.safetensors", "*.txt"], "ignore_patterns": ["*/*"]}
     return cached("model", MODEL, lambda folder: snapshot_download(MODEL, local_dir=folder, **files))
+
+
+def make_tiny_layouts(environment, model_folder):
+    """The folder with a model of random weights for each layout of the KV cache."""
+    script = ROOT / "e2e/engines/inside/tiny_layouts.py"
+    inputs = [script.read_text(), _SCRIPT.read_text()]
+    return cached("layouts", inputs, lambda folder: run(environment / "bin/python", script, model_folder, folder))

@@ -168,7 +168,7 @@ async def test_a_stream_moves_off_a_server_that_fails(stack, server, model_folde
     async def fail():
         await until(lambda: server.bodies)
         server.is_frozen = fault == "freeze"
-        if fault == "death":
+        if fault in ("death", "shutdown"):
             await server.stop()
         await until(lambda: stack.has_ended(worker))
         await stack.add_worker(spare_engine)

@@ -210,15 +210,16 @@ async def test_a_stream_can_move_any_number_of_times_when_it_is_not_to_blame(sta
     assert stack.incidents() == {"worker_left" if how == "hands it over" else "worker_lost": 5}
 
 
+def tokens_so_far(stack):
+    return sum(stack.metric(f"time_{name}_seconds_count") for name in ("to_first_token", "between_tokens"))
+
+
 @pytest.mark.parametrize(("deaths", "status"), [(4, 200), (7, 503)])
 async def test_a_stream_that_gets_tokens_out_of_each_worker_outlives_several_but_not_all(stack, deaths, status):
     request = asyncio.create_task(stack.complete())
     for count in range(deaths):
         worker = await stack.add_worker(Puppet(b"."))
-        await until(
-            lambda: stack.metric("time_between_tokens_seconds_count") == count and worker.load().held_tokens > 5
-        )
-        await until(lambda: stack.metric("time_to_first_token_seconds_count"))
+        await until(lambda: tokens_so_far(stack) == count + 1)  # noqa: B023
         await stack.kill(worker)
     await stack.add_worker(Puppet(None))
 

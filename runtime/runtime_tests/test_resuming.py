@@ -61,13 +61,13 @@ async def test_an_answer_that_has_sent_nothing_starts_afresh(stack):
     assert text_of(await whole) == "new"
 
 
-async def test_an_engine_that_can_go_on_is_told_how_much_of_the_prompt_is_the_answer(stack):
+async def test_an_engine_that_can_go_on_does_so_whatever_the_parameters(stack):
     spare = Resuming(b"c", None)
 
     chunks = await moved(stack, Resuming(b"ab"), spare, {"presence_penalty": 1})
 
     (request,) = spare.requests
-    assert (joined(chunks), bytes(request.token_ids), request.resumed_tokens) == ("abc", b"helloab", 2)
+    assert (joined(chunks), bytes(request.token_ids)) == ("abc", b"helloab")
 
 
 async def test_an_engine_that_cannot_go_on_refuses_a_stream_from_one_that_could(stack):

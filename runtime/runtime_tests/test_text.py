@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime_tests.stack import CARD, EOS
+from warmroute.engines.sim.model import built_in_card
 from warmroute.protocol.requests import Stopping, TokenRequest
+from warmroute.text.detokenizer import Detokenizer
 from warmroute.text.stage import TextStage
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
@@ -97,3 +99,11 @@ def test_a_template_has_the_helpers_of_transformers_and_treats_messages_as_text(
     rendered = ChatTemplate(source, {"bos_token": "<s>"}).render(messages, {})
 
     assert rendered == '<s>{"role": "user", "content": "<é> {{ 7 * 7 }}"}%'
+
+
+@pytest.mark.parametrize("data", ["\ufffd".encode() * 50, "a\ufffd 東\ufffd".encode(), b"\xff" * 1024], ids=len)
+def test_an_answer_of_replacement_characters_is_not_held_back(data):
+    tokenizer = Tokenizer(built_in_card(64).tokenizer_json)
+    detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=True)
+
+    assert "".join(map(detokenizer.add, data)) == data.decode(errors="replace")

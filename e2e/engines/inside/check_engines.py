@@ -58,6 +58,16 @@ class TestVllm(RealEngine):
         # Only the stream's own 110 tokens, in blocks of 32.
         await until(lambda: len(worker.index) == 3)
 
+    async def test_a_seeded_answer_goes_on_from_its_middle_as_if_it_had_not_moved(self, served):
+        fields = {"seed": 7, "temperature": 1.5, "ignore_eos": True, "return_token_ids": True}
+
+        async def answer(prompt, tokens):
+            return (await served.complete(prompt, max_tokens=tokens, **fields)).json()["choices"][0]["token_ids"]
+
+        whole = await answer([1000, 1001], 16)
+
+        assert await answer([1000, 1001, *whole[:8]], 8) == whole[8:]
+
 
 @pytest.mark.parametrize(("kept_batches", "start"), [(100, [BlockRemoved([0])]), (2, [AllBlocksCleared()])])
 async def test_events_from_before_the_subscription_are_replayed_or_else_the_index_starts_afresh(kept_batches, start):

@@ -2,13 +2,13 @@
 
 import copy
 import functools
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from pydantic_core import to_json
 from transformers import AutoTokenizer
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -16,8 +16,9 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMClientError
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.types import ChatTemplateConfig
 
-from runtime_tests.chats import CHATS, TEMPLATES
+from runtime_tests.chats import CHATS, TEMPLATES, parts, say
 from warmroute.engines.cards import card_from_tokenizer
 from warmroute.frontend.caller import ANONYMOUS
 from warmroute.frontend.openai.chat_body import ChatBody
@@ -42,9 +43,8 @@ def model_card():
 
 
 async def vllms_ids(template, fields):
-    renderer = OnlineRenderer(
-        *vllm_renderer(), request_logger=None, chat_template=template, chat_template_content_format="auto"
-    )
+    vllm_renderer()[1].set_chat_template_config(ChatTemplateConfig(template))
+    renderer = OnlineRenderer(*vllm_renderer(), request_logger=None)
     try:
         _, (prompt,) = await renderer.render_chat(ChatCompletionRequest(**copy.deepcopy(fields)))
     except (VLLMClientError, ValueError):
@@ -54,7 +54,7 @@ async def vllms_ids(template, fields):
 
 def our_ids(encoder, fields):
     try:
-        return list(ChatBody.parse(to_json(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids)
+        return list(ChatBody.parse(json.dumps(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids)
     except RequestError:
         return "refused"
 
@@ -70,6 +70,8 @@ async def test_every_chat_gets_the_token_ids_that_vllm_gives_it(path):
 
     ours = {name: readable(our_ids(encoder, fields)) for name, fields in chats.items()}
 
+    # vLLM's types allow bare strings, but its parser does not read them. Ours count as parts of text.
+    chats["bare strings as parts"]["messages"] = [say("user", parts("One", "two"))]
     assert ours == {name: readable(await vllms_ids(template, fields)) for name, fields in chats.items()}
     assert path.parent != TEMPLATES or list(ours.values()).count("refused") < len(chats) / 3
 
@@ -84,7 +86,7 @@ def test_a_prompt_with_a_bos_is_cut_as_vllm_cuts_it(side, kept):
     encoded = {"prompt_token_ids": tokenizer.encode(fields["prompt"], **params.get_encode_kwargs())}
     encoder = PromptEncoder(card_from_tokenizer(tokenizer, source="m", generation={}, context_tokens=8192))
 
-    ours = CompletionBody.parse(to_json(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids
+    ours = CompletionBody.parse(json.dumps(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids
 
     assert ours == params.apply_post_tokenization(tokenizer, encoded)["prompt_token_ids"]
     assert (ours[0] == tokenizer.bos_token_id) == (side != "left" or kept == 50)

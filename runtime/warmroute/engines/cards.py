@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from warmroute.engines.generation_config import read_generation_config
+from warmroute.engines.machine import is_installed
 from warmroute.engines.model_files import fetch_model, model_source, read_json, read_text
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import SetupError, first_line
@@ -20,14 +21,9 @@ def card_from_tokenizer(
 ) -> ModelCard:
     """Takes the pipeline as loaded, because transformers rebuilds some and then differs from tokenizer.json."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        raise SetupError(
-            f"{source} has a tokenizer ({type(tokenizer).__name__}) that the frontend cannot run: "
-            "use a model with a tokenizer.json"
-        )
     return ModelCard(
         source=source,
-        tokenizer_json=backend.to_str(),
+        tokenizer_json=backend.to_str() if backend else "",
         chat_template=_template(tokenizer.chat_template, "default"),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         eos_token_ids=_eos_ids(tokenizer.eos_token_id, generation.get("eos_token_id")),
@@ -43,7 +39,7 @@ def card_from_files(model: str, revision: str | None, context_tokens: int | None
 
 def card_from_folder(model: str, folder: Path, context_tokens: int | None) -> ModelCard:
     """`folder` comes from `fetch_model`."""
-    tokenizer_json = read_text(folder / "tokenizer.json")
+    tokenizer_json = _as_transformers_builds_it(folder) or read_text(folder / "tokenizer.json")
     if tokenizer_json is None:
         raise SetupError(f"the model {model} has no tokenizer.json: use one that has")
     try:
@@ -60,15 +56,26 @@ def card_from_folder(model: str, folder: Path, context_tokens: int | None) -> Mo
         if (token := settings.get(name))
     }
     stated_context = config.get("max_position_embeddings") or config.get("n_positions")
+    # Models that read images keep their template in a file of the processor's.
+    templates = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     return ModelCard(
         source=model_source(model, folder),
         tokenizer_json=tokenizer_json,
-        chat_template=read_text(folder / "chat_template.jinja") or _template(settings.get("chat_template"), "default"),
+        chat_template=read_text(folder / "chat_template.jinja") or _template(templates, "default"),
         special_tokens=special_tokens,
         eos_token_ids=_eos_ids(tokenizer.token_id(special_tokens.get("eos_token", "")), generation.get("eos_token_id")),
         context_tokens=context_tokens or stated_context or DEFAULT_CONTEXT_TOKENS,
-        tool_template=_template(settings.get("chat_template"), "tool_use"),
+        tool_template=_template(templates, "tool_use"),
     )
+
+
+def _as_transformers_builds_it(folder: Path) -> str | None:
+    """transformers rebuilds some families' pipelines from its own code, and then gives other ids than the file."""
+    if not (is_installed("transformers") and (folder / "tokenizer.json").is_file()):
+        return None
+    from warmroute.engines.hf_tokenizer import built_tokenizer_json
+
+    return built_tokenizer_json(folder)
 
 
 def _template(templates: Any, name: str) -> str | None:

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.engine import Engine, EngineSettings
-from warmroute.engines.flags import EngineFlags
+from warmroute.engines.flags import EngineFlags, with_config_file
 from warmroute.engines.machine import ENGINES, LIBRARIES, best_engine, is_engine_installed
 from warmroute.engines.vllm.environment import prepare_environment
-from warmroute.protocol.errors import SetupError
+from warmroute.protocol.errors import SetupError, first_line
+from warmroute.spec.engine_flags import served_names
 from warmroute.spec.models import BUILT_IN_MODEL
 
 # These run with no model at all.
@@ -53,22 +55,43 @@ def prefetch_model(engine: str, model: str, args: Sequence[str]) -> None:
         return
     from warmroute.engines.model_files import fetch_model
 
+    args = args if kind_of(engine) == "pytok" else with_config_file(args, model)
     fetch_model(model, EngineFlags(engine).read(args, is_complete=False).revision, weights=engine == "transformers")
 
 
 def load_engine(engine: str, settings: EngineSettings) -> Engine:
     """`engine` comes from `resolve_engine`."""
-    if kind_of(engine) in ("echo_full", "pystr", "http"):
-        # Two have no template, and a server's must be known to it before it compares its own.
-        return _load_other(engine, settings)
-    flags, own_args = read_chat_flags(engine, settings.args)
-    if engine == "vllm" or flags.has_parser:
-        prepare_environment()
     if engine == "vllm":
-        from warmroute.engines.vllm.engine import VllmEngine
+        return _load_vllm(settings)
+    if kind_of(engine) == "http":
+        # A server's template must be known to it before it compares its own.
+        return _load_other(engine, settings)
+    # An engine file can have a --config of its own.
+    if kind_of(engine) not in ("pystr", "pytok"):
+        settings = replace(settings, args=with_config_file(settings.args, settings.model))
+    has_template = kind_of(engine) not in ("echo_full", "pystr")
+    loaded = _load_with_chat_flags(engine, settings) if has_template else _load_other(engine, settings)
+    loaded.aliases = tuple(served_names(settings.args))
+    return loaded
 
-        assert settings.model is not None
-        return VllmEngine(settings.model, replace(settings, args=own_args), flags)
+
+def _load_vllm(settings: EngineSettings) -> Engine:
+    prepare_environment()
+    try:
+        from warmroute.engines.vllm.engine import VllmEngine
+    except ImportError as error:
+        raise SetupError(
+            f"vLLM {version('vllm')} lacks something that warmroute uses ({first_line(error)}): "
+            "install the release that this warmroute was tested with"
+        ) from error
+    assert settings.model is not None
+    return VllmEngine(settings.model, settings)
+
+
+def _load_with_chat_flags(engine: str, settings: EngineSettings) -> Engine:
+    flags, own_args = read_chat_flags(engine, settings.args)
+    if flags.has_parser:
+        prepare_environment()
     # An engine file gets every argument.
     loaded = _load_other(engine, settings if engine.startswith("pytok:") else replace(settings, args=own_args))
     loaded.card = flags.apply(loaded.card)

@@ -15,7 +15,12 @@ from warmroute.protocol.errors import SetupError, first_line
 from warmroute.text.template import ChatTemplate
 
 # What these turn on is always on, or is implied by --tool-call-parser.
-_ACCEPTED = ("--enable-auto-tool-choice", "--enable-prompt-tokens-details", "--enable-request-id-headers")
+ALWAYS_ON = (
+    "--enable-auto-tool-choice",
+    "--enable-prompt-tokens-details",
+    "--enable-request-id-headers",
+    "--enable-tokenizer-info-endpoint",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class ChatFlags:
     chat_template: str | None
     chat_template_content_format: ContentFormat
     default_chat_template_kwargs: dict[str, Any]
+    reasoning_effort_map: dict[str, str]
     exclude_tools_when_tool_choice_none: bool
     tool_call_parser: str | None
     tool_parser_plugin: str | None
@@ -42,6 +48,7 @@ class ChatFlags:
             card,
             content_format=self.chat_template_content_format,
             template_kwargs=self.default_chat_template_kwargs,
+            reasoning_efforts=self.reasoning_effort_map,
             hides_unused_tools=self.exclude_tools_when_tool_choice_none,
             tool_parser=self.tool_call_parser,
             reasoning_parser=self.reasoning_parser,
@@ -55,17 +62,20 @@ def read_chat_flags(engine: str, args: Sequence[str]) -> tuple[ChatFlags, list[s
     parser.add_argument("--chat-template", type=_template)
     parser.add_argument("--chat-template-content-format", choices=get_args(ContentFormat), default="auto")
     parser.add_argument("--default-chat-template-kwargs", type=json_object, default={})
+    parser.add_argument("--reasoning-effort-map", type=json_object, default={})
     parser.add_argument("--extra-stop", type=_stop_string, action="append", default=[])
     for name in ("--tool-call-parser", "--tool-strict-level", "--reasoning-parser"):
         parser.add_argument(name)
     for name in ("--tool-parser-plugin", "--reasoning-parser-plugin"):
         parser.add_argument(name, type=_python_file)
-    for name in ("--exclude-tools-when-tool-choice-none", *_ACCEPTED):
+    for name in ("--exclude-tools-when-tool-choice-none", *ALWAYS_ON):
         parser.add_argument(name, action="store_true")
     parsed, others = parser.split(args)
     flags = ChatFlags(**{field.name: getattr(parsed, field.name) for field in fields(ChatFlags)})
     if parsed.enable_auto_tool_choice and not flags.tool_call_parser:
         raise SetupError("--enable-auto-tool-choice needs to know how the model writes a call: add --tool-call-parser")
+    if not all(isinstance(effort, str) for effort in flags.reasoning_effort_map.values()):
+        raise SetupError('--reasoning-effort-map takes an effort for each effort, as in {"medium": "low"}')
     if flags.has_parser and not is_installed("vllm"):
         raise SetupError("the tool and reasoning parsers are vLLM's, which is not installed: use the worker image")
     return flags, others

@@ -17,6 +17,7 @@ from warmroute.protocol.frames import Load
 from warmroute.protocol.kv_events import KvEvent, PrefixNamed
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.load import HitCounter
+from warmroute.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     # Its HTTP client takes megabytes, which only an engine that takes media has to pay.
@@ -79,6 +80,8 @@ class Engine(ABC):
     chats: ChatReader | None = None
     # From an engine that counts the hits of all its clients, in place of the worker's count of its own.
     hits: HitCounter | None = None
+    # For a card without one, where the model has a tokenizer that only this process can run.
+    tokenizer: Tokenizer | None = None
     # For an engine that would fetch the URLs in a chat. The worker then fetches them in its place.
     media_guard: "MediaGuard | None" = None
     # What it uses where a request's `Sampling` has None.

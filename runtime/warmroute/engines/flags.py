@@ -5,10 +5,15 @@ import json
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
+import yaml
+
 from warmroute.protocol.errors import SetupError
+from warmroute.spec.engine_flags import engine_words, flag_name
 
 _log = logging.getLogger(__name__)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -44,10 +49,54 @@ def json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("it takes a JSON object, in single quotes for a shell")
 
 
-def refuse_joined_flags(args: Sequence[str]) -> None:
-    for arg in args:
-        if joined := re.match(r"(--[\w.-]+)\s", arg):
-            raise SetupError(f"{joined[1]} and its value are one argument: write {joined[1]}=VALUE, or two items")
+def _words_of_config(path: str) -> list[str]:
+    """For an engine other than vLLM. A flag that is false is left out."""
+    words = []
+    for name, value in yaml.safe_load(Path(path).read_bytes()).items():
+        values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+        words += [f"--{name}"] if value is True else [] if value is False else [f"--{name}", *map(str, values)]
+    return words
+
+
+def with_config_file(
+    args: Sequence[str], model: str | None, read: Callable[[str], list[str]] = _words_of_config
+) -> list[str]:
+    """Puts the flags of the file that `--config` names before the others, which override them."""
+    if not any(flag_name(arg) == "--config" for arg in args):
+        return list(args)
+    words = [word for arg in args for word in (arg.split("=", 1) if flag_name(arg) == "--config" else [arg])]
+    place = words.index("--config")
+    if words.count("--config") > 1 or place + 1 == len(words):
+        raise SetupError("--config takes one file: name it once")
+    try:
+        from_file = read(words[place + 1])
+    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
+        # The text of a YAML error quotes the file, which can hold a key.
+        cause = error.strerror if isinstance(error, OSError) else "it is not a YAML mapping in a .yaml file"
+        raise SetupError(f"cannot read --config {words[place + 1]} ({cause}): give a file of vLLM's flags") from None
+    try:
+        return [*engine_words(from_file, "vllm", model), *words[:place], *words[place + 2 :]]
+    except ValueError as error:
+        raise SetupError(f"in --config {words[place + 1]}, {error}") from None
+
+
+def _with_dots_joined(args: Sequence[str], names: Collection[str]) -> list[str]:
+    """vLLM takes `--flag.key=value` for one entry of a flag's JSON object."""
+    objects: dict[str, Any] = {}
+    rest, words = [], iter(args)
+    for word in words:
+        path, has_value, text = word.partition("=")
+        if "." not in path or path.partition(".")[0] not in names:
+            rest.append(word)
+            continue
+        *parents, key = path.split(".")
+        holder: dict[str, Any] = objects
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[key] = text = text if has_value else next(words, "")
+        with suppress(ValueError):
+            holder[key] = json.loads(text)
+    return [*rest, *(f"{name}={json.dumps(value)}" for name, value in objects.items())]
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -61,9 +110,9 @@ class FlagParser(argparse.ArgumentParser):
     def split(self, args: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         """Its own flags, and the other arguments."""
         # vLLM takes --max_model_len for --max-model-len.
-        return self.parse_known_args(
-            [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
-        )
+        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
+        takes_json = [name for action in self._actions if action.type is json_object for name in action.option_strings]
+        return self.parse_known_args(_with_dots_joined(words, takes_json))
 
 
 class EngineFlags(FlagParser):
@@ -74,13 +123,13 @@ class EngineFlags(FlagParser):
 
     def read(self, args: Sequence[str], *, is_complete: bool = True) -> argparse.Namespace:
         """Without `is_complete`, someone else reads the other arguments."""
-        if is_complete:
-            refuse_joined_flags(args)
         flags, others = self.split(args)
         if is_complete and args and not args[0].startswith("-"):
             raise SetupError("the engine's first argument is not a flag: start it with --")
         # Names only: a value can be a token.
-        names = [arg.partition("=")[0] for arg in others if arg.startswith("-")]
+        names = [
+            arg.partition("=")[0] for arg in others if arg.startswith("-") and flag_name(arg) != "--served-model-name"
+        ]
         if names and is_complete:
             _log.warning("the %s engine ignores flags that it does not have: %s", self._engine, " ".join(names))
         return flags

@@ -1,9 +1,9 @@
-"""The engine that runs on any CPU: an adapter on the continuous batching of transformers 5.20."""
+"""The engine that runs on any CPU: an adapter on the continuous batching of transformers."""
 
 import asyncio
 import itertools
-import logging
-from collections.abc import AsyncGenerator
+import json
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ from warmroute.engines.cards import DEFAULT_CONTEXT_TOKENS, card_from_tokenizer
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.fingerprint import unchanged_while_loading
 from warmroute.engines.flags import EngineFlags, count
+from warmroute.engines.generation_config import add_generation_flags, generation_defaults
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
 from warmroute.protocol.cache import EngineInfo
 from warmroute.protocol.errors import RequestError, SetupError, first_line
 from warmroute.protocol.requests import Sampling, TokenRequest
 
-_log = logging.getLogger(__name__)
 # The whole cache is allocated at the start, and has to hold the longest request.
 _DEFAULT_MAX_CONTEXT_TOKENS = 8192
 # Below this vLLM decodes greedily too.
@@ -41,9 +41,13 @@ class TransformersEngine(Engine):
         parser.add_argument("--num-gpu-blocks-override", type=count)
         parser.add_argument("--max-num-seqs", type=count, default=32)
         parser.add_argument("--max-num-batched-tokens", type=count, default=256)
+        add_generation_flags(parser)
         flags = parser.read(settings.args)
 
         folder = fetch_model(model, flags.revision, weights=True)
+        defaults = generation_defaults(folder, flags)
+        self.sampling_defaults = defaults.sampling
+        _check_defaults(defaults.sampling)
         self.accelerator = "cuda" if torch.cuda.is_available() else "cpu"
         dtype = "float32" if flags.dtype == "auto" and self.accelerator == "cpu" else flags.dtype
         transformers.logging.disable_progress_bar()
@@ -59,11 +63,6 @@ class TransformersEngine(Engine):
                     "use a causal language model in safetensors"
                 ) from error
         self._vocabulary_size: int = network.config.get_text_config().vocab_size
-        self._defaults = network.generation_config
-        if self._defaults.repetition_penalty not in (None, 1):
-            _log.warning(
-                "the transformers engine does not apply the repetition_penalty in the model's generation config"
-            )
 
         longest = getattr(network.config.get_text_config(), "max_position_embeddings", DEFAULT_CONTEXT_TOKENS)
         context = flags.max_model_len or min(longest, _DEFAULT_MAX_CONTEXT_TOKENS)
@@ -73,13 +72,11 @@ class TransformersEngine(Engine):
         if blocks * flags.block_size <= context:
             raise SetupError(f"{blocks} cache blocks cannot hold {context} tokens: add blocks or lower --max-model-len")
         self.info = EngineInfo(flags.block_size, blocks, flags.max_num_seqs, has_kv_events=False)
-        self.card = card_from_tokenizer(
-            tokenizer,
-            source=source,
-            generation=self._defaults.to_diff_dict(),
-            context_tokens=context,
-        )
-        self.card = replace(self.card, takes_cache_salt=False)
+        generation = network.generation_config.to_diff_dict()
+        card = card_from_tokenizer(tokenizer, source=source, generation=generation, context_tokens=context)
+        if not card.tokenizer_json:
+            raise SetupError(f"{model} has a tokenizer that exists only as Python code: use the vllm engine")
+        self.card = replace(defaults.apply(card), takes_cache_salt=False)
         self._request_ids = itertools.count()
         self._cached_tokens: dict[str, int] = {}
         try:
@@ -121,7 +118,7 @@ class TransformersEngine(Engine):
         refuse_scoring("transformers", request.scoring, request.prompt_scoring)
         if max(request.token_ids) >= self._vocabulary_size:
             raise RequestError(f"the prompt has a token beyond the model's {self._vocabulary_size} embeddings")
-        samplers = self._samplers(request.sampling)
+        samplers = self._samplers(request.sampling.with_defaults(self.sampling_defaults))
         request_id = str(next(self._request_ids))
         results: asyncio.Queue[Any] = asyncio.Queue()
         self._cached_tokens[request_id] = 0
@@ -156,11 +153,7 @@ class TransformersEngine(Engine):
             self._manager.output_router.result_handlers.pop(request_id, None)
 
     def _samplers(self, sampling: Sampling) -> dict[str, float]:
-        def chosen(name: str, neutral: float) -> float:
-            values = (getattr(sampling, name), getattr(self._defaults, name), neutral)
-            return float(next(value for value in values if value is not None))
-
-        temperature, top_k = chosen("temperature", 1), int(chosen("top_k", 0))
+        temperature, top_k = 1.0 if sampling.temperature is None else sampling.temperature, sampling.top_k or 0
         is_greedy = temperature < _MIN_TEMPERATURE
         refuse_unsupported(
             "transformers",
@@ -177,7 +170,7 @@ class TransformersEngine(Engine):
             return {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
         # A top-k beyond the vocabulary would crash the batching thread.
         top_k = top_k if 0 < top_k < self._vocabulary_size else self._vocabulary_size
-        return {"temperature": temperature, "top_k": top_k, "top_p": chosen("top_p", 1)}
+        return {"temperature": temperature, "top_k": top_k, "top_p": sampling.top_p or 1.0}
 
     async def run(self, publish: Publish) -> None:
         while self._manager.is_running():
@@ -189,3 +182,12 @@ class TransformersEngine(Engine):
 
     def close(self) -> None:
         self._manager.stop(hard_stop=True, timeout=5)
+
+
+def _check_defaults(sampling: Mapping[str, Any]) -> None:
+    neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+    if unapplied := {name: value for name, value in neutral.items() if sampling.get(name, value) != value}:
+        raise SetupError(
+            f"the transformers engine cannot apply the {' and '.join(unapplied)} of the model's generation config: use "
+            f"the vllm engine, or answer without it by --override-generation-config='{json.dumps(unapplied)}'"
+        )

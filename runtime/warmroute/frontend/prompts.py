@@ -48,7 +48,7 @@ def _shared_tokenizer(tokenizer_json: str) -> Tokenizer:
 
 
 def _no_tokenizer() -> RequestError:
-    return RequestError("this model's engine has no tokenizer: use /v1/chat/completions", param="model")
+    return RequestError("this model has no tokenizer that a frontend can run: use /v1/chat/completions", param="model")
 
 
 class PromptEncoder:
@@ -68,6 +68,11 @@ class PromptEncoder:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.need_tokenizer()
+
+    @property
+    def is_left_to_worker(self) -> bool:
+        """Whether the model has a tokenizer, but one that only its workers can run."""
+        return self._tokenizer is None and not self.card.answers_chats
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

@@ -12,7 +12,7 @@ ContentFormat = Literal["auto", "string", "openai"]
 class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     # The model and its revision. Part of the digest, so that a stream never moves between different weights.
     source: str
-    # Empty for an engine that takes only chats.
+    # Empty for an engine that takes only chats, and for a tokenizer that only the worker can run.
     tokenizer_json: str
     chat_template: str | None
     # Template variables such as bos_token.
@@ -24,6 +24,8 @@ class ModelCard(msgspec.Struct, frozen=True, omit_defaults=True):
     tool_template: str | None = None
     content_format: ContentFormat = "auto"
     template_kwargs: dict[str, Any] = {}
+    # What the template gets in place of a client's `reasoning_effort`.
+    reasoning_efforts: dict[str, str] = {}
     hides_unused_tools: bool = False
     # The worker can render a chat that has images, and for some models only the worker can render any.
     takes_media: bool = False

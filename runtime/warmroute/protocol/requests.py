@@ -76,6 +76,15 @@ class Chat(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     guessed_tokens: int = 0
 
 
+class TextPrompt(Struct, frozen=True, forbid_unknown_fields=True):
+    """A completion's prompt, for the worker to tokenize."""
+
+    text: str
+    add_special_tokens: bool
+    # As in Chat.
+    guessed_tokens: int
+
+
 class TokenRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     # Empty when the worker is to render `chat`.
     token_ids: Sequence[TokenId]
@@ -88,14 +97,15 @@ class TokenRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_default
     scoring: Scoring | None = None
     prompt_scoring: Scoring | None = None
     chat: Chat | None = None
+    # In place of `token_ids`, where only the worker can run the tokenizer.
+    text: TextPrompt | None = None
     # The frontend chose the seed, and not the client.
     is_seed_picked: bool = False
-    # The worker sets this for a stream that has moved: so many of the last `token_ids` are the answer so far.
-    resumed_tokens: int = 0
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.token_ids) or (self.chat.guessed_tokens if self.chat else 0)
+        unrendered = self.chat or self.text
+        return len(self.token_ids) or (unrendered.guessed_tokens if unrendered else 0)
 
 
 def fit_context(stopping: Stopping, prompt_tokens: int, context_tokens: int, *, param: str) -> Stopping:

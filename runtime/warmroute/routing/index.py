@@ -57,7 +57,7 @@ class PrefixIndex:
         self.block_size = engine.block_size
         self._blocks: set[int] | dict[int, None] = _untracked(set())
         self._provisional: set[int] = set()
-        # For a hybrid model: as in CacheChange, and the checkpoints that the prompts in flight will leave at their ends.
+        # For a hybrid model: as in CacheChange, and the checkpoints that prompts in flight will leave at their ends.
         self._stride = 1
         self._checkpoints: _Checkpoints | None = None
         self._provisional_ends: set[int] = set()

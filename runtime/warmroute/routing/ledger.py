@@ -38,7 +38,7 @@ class _Layers:
     window: int | None
     # For each group, the copies of each of the engine's hashes. vLLM reports each copy's arrival and removal.
     groups: dict[int | None, Counter[EngineHash]] = field(default_factory=dict)
-    # For each of our hashes, how many of the engine's stand for it. Those of two images can, since ours see only tokens.
+    # For each of our hashes, how many of the engine's stand for it. Two images can have the same tokens.
     held: Counter[int] = field(default_factory=Counter)
 
     def holds(self, theirs: EngineHash) -> bool:

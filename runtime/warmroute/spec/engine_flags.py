@@ -59,7 +59,7 @@ def engine_words(args: Sequence[str], engine: str, model: str | None) -> list[st
 def check_engine_flags(args: Sequence[str]) -> None:
     """Refuses the flags of `vllm serve` whose job warmroute does in another way."""
     _check_security_flags(args)
-    for name in map(_flag_name, args):
+    for name in map(flag_name, args):
         if remedy := _OWNED_FLAGS.get(name.partition(".")[0]):
             raise ValueError(f"the engine cannot take {name}: {remedy}")
     for name, remedy in _OWNED_COUNTS.items():
@@ -74,14 +74,14 @@ def served_names(args: Sequence[str]) -> list[str]:
 def flag_values(args: Sequence[str], name: str) -> list[str]:
     """The values of the flag's last use, which is the one that counts."""
     for place in reversed(range(len(args))):
-        if _flag_name(args[place]) == name:
+        if flag_name(args[place]) == name:
             _, is_joined, value = args[place].partition("=")
-            return [value] if is_joined else list(takewhile(lambda word: not _flag_name(word), args[place + 1 :]))
+            return [value] if is_joined else list(takewhile(lambda word: not flag_name(word), args[place + 1 :]))
     return []
 
 
 def _check_security_flags(args: Sequence[str]) -> None:
-    for name in map(_flag_name, args):
+    for name in map(flag_name, args):
         if name.startswith("--ssl"):
             raise ValueError(f"the engine cannot take {name}: {_NO_TLS}")
         for flag, remedy in _SECURITY_FLAGS.items():
@@ -89,7 +89,7 @@ def _check_security_flags(args: Sequence[str]) -> None:
                 raise ValueError(f"the engine cannot take {flag}: {remedy}")
 
 
-def _flag_name(word: str) -> str:
+def flag_name(word: str) -> str:
     """Its long name, with dashes where vLLM also takes underscores. It is empty for a word that is a value."""
     found = _FLAG.match(word)
     return _SHORT_FLAGS.get(found[0], found[0].replace("_", "-")) if found else ""
@@ -121,7 +121,7 @@ def _without_model(words: list[str], model: str | None) -> list[str]:
     rest, named = list(words), []
     if rest and not rest[0].startswith("-"):
         named.append(rest.pop(0))
-    while place := next((n for n, word in enumerate(rest, 1) if _flag_name(word) == "--model"), 0):
+    while place := next((n for n, word in enumerate(rest, 1) if flag_name(word) == "--model"), 0):
         _, is_joined, value = rest.pop(place - 1).partition("=")
         named.append(value if is_joined or place > len(rest) else rest.pop(place - 1))
     if any(other != model for other in named):

@@ -6,6 +6,7 @@ from warmroute.text.tokenizer import Tokenizer
 
 # A token's text depends on those just before it: SentencePiece drops the space that opens a text.
 _CONTEXT_TOKENS = 8
+_MAX_HELD_BYTES = 256
 
 
 class Detokenizer:
@@ -26,7 +27,7 @@ class Detokenizer:
         # The library would replay a context that ends inside a character as if it were output.
         while context and tokenizer.decode(context).endswith("\ufffd"):
             context.pop()
-        self._step = tokenizer.decode_stream(context, skip_special_tokens=skip_special_tokens)
+        self._restart(context)
 
     def add(self, token_id: int) -> str:
         text = self._decode(token_id)
@@ -37,8 +38,30 @@ class Detokenizer:
 
     def _decode(self, token_id: int) -> str:
         try:
-            return self._step(token_id) or ""
+            text = self._step(token_id)
         except Exception:
             # Invalid UTF-8 can change how earlier tokens decode, which the library reports with a bare Exception.
-            self._step = self._tokenizer.decode_stream([], skip_special_tokens=self._skip_special_tokens)
-            return self._step(token_id) or ""
+            self._restart([])
+            text = self._step(token_id)
+        if text is None:
+            return self._hold(token_id)
+        self._held = b""
+        return text
+
+    def _hold(self, token_id: int) -> str:
+        """The library takes a U+FFFD at the end for an incomplete character, and decodes it again with each token.
+
+        But an answer can really have that character, or a long run of invalid bytes.
+        """
+        if self._skip_special_tokens and self._tokenizer.is_special(token_id):
+            return ""
+        self._held += self._tokenizer.token_bytes(token_id)
+        text = self._held.decode(errors="replace")
+        if not (text and text.encode() == self._held) and len(self._held) < _MAX_HELD_BYTES:
+            return ""
+        self._restart(self._tokenizer.neutral_context)
+        return text
+
+    def _restart(self, context: list[int]) -> None:
+        self._step = self._tokenizer.decode_stream(context, skip_special_tokens=self._skip_special_tokens)
+        self._held = b""

@@ -1,6 +1,5 @@
 """Finds where each token stands in its text. tokenizers 1.0 does not say."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -8,9 +7,6 @@ from warmroute.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 
-# Byte-level BPE writes the bytes that are not printable as the characters from 256 on.
-_UNPRINTABLE = {256 + place: byte for place, byte in enumerate([*range(33), *range(127, 161), 173])}
-_BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # A letter with its accents, or the parts of a Hangul syllable.
 _CLUSTER_CHARS = 4
@@ -26,7 +22,7 @@ def token_offsets(tokenizer: Tokenizer, text: str, token_ids: Sequence[int]) -> 
     before = framed.index(bare[0])
     after = len(framed) - len(bare) - before
     own_ids = token_ids[before : len(token_ids) - after]
-    spellings = {token_id: _spelling(tokenizer, token_id) for token_id in set(own_ids)}
+    spellings = {token_id: tokenizer.token_bytes(token_id) for token_id in set(own_ids)}
     spans, chars = [], 0
     for token_id in own_ids:
         spelling = spellings[token_id]
@@ -39,15 +35,6 @@ def token_offsets(tokenizer: Tokenizer, text: str, token_ids: Sequence[int]) -> 
         origins = _align(spelled.ljust(chars + 1, "\ufffd"), text)
         spans = [(origins[start][0], origins[max(start, end - 1)][1]) for start, end in spans]
     return [(0, 0)] * before + spans + [(0, 0)] * after
-
-
-def _spelling(tokenizer: Tokenizer, token_id: int) -> bytes:
-    text, piece = tokenizer.token_text(token_id), tokenizer.piece(token_id)
-    if "\ufffd" not in text or "\ufffd" in piece:
-        return text.encode()
-    if byte := _BYTE_FALLBACK.fullmatch(piece):
-        return bytes.fromhex(byte[1])
-    return piece.translate(_UNPRINTABLE).encode("latin-1", errors="replace")
 
 
 def _align(spelled: str, text: str) -> list[Span]:

@@ -1,10 +1,15 @@
 """One interface over tokenizers 1.0, which the frontend image has, and 0.23, at which vLLM holds a worker."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import tokenizers
+
+# Byte-level BPE writes the bytes that are not printable as the characters from 256 on.
+_UNPRINTABLE = {256 + place: byte for place, byte in enumerate([*range(33), *range(127, 161), 173])}
+_BYTE_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
@@ -46,6 +51,15 @@ class Tokenizer:
         """Its text in the middle of a sentence. At the start, SentencePiece would drop its opening space."""
         return self.decode([*self._anchor_ids, token_id])[self._anchor_chars :]
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """The same in UTF-8, of which a token can hold just part of a character."""
+        text, piece = self.token_text(token_id), self.piece(token_id)
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if byte := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.translate(_UNPRINTABLE).encode("latin-1", errors="replace")
+
     def piece(self, token_id: int) -> str:
         """As the vocabulary spells it."""
         return self._inner.id_to_token(token_id) or ""
@@ -53,6 +67,14 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)
         return found
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self.added_tokens and not self._inner.decode([token_id], skip_special_tokens=True)
+
+    @property
+    def neutral_context(self) -> list[int]:
+        """For a stream that starts in the middle of a text."""
+        return list(self._anchor_ids)
 
     def decode_stream(self, context_ids: list[int], *, skip_special_tokens: bool) -> Callable[[int], str | None]:
         """A function from the next token to its text, or to None while a character is incomplete."""

@@ -48,12 +48,16 @@ async def _token_deltas(engine: Engine, tokenizer: Tokenizer, submit: Submit) ->
     request, parser, opening = submit.request, None, Details()
     if request.chat and engine.chats:
         request, parser = await engine.chats.prepare(request)
+    elif text := request.text:
+        token_ids = await asyncio.to_thread(tokenizer.encode, text.text, add_special_tokens=text.add_special_tokens)
+        request = replace(request, token_ids=token_ids)
     if not submit.request.token_ids:
         opening.prompt_ids = list(request.token_ids)
         if not request.stopping.max_tokens:
             yield Delta(submit.stream_id, [], "", "length", details=opening)
             return
-        stopping = fit_context(request.stopping, len(request.token_ids), engine.card.context_tokens, param="messages")
+        param = "prompt" if request.text else "messages"
+        stopping = fit_context(request.stopping, len(request.token_ids), engine.card.context_tokens, param=param)
         request = replace(request, stopping=stopping)
     # A grammar would take the tokens so far for part of the prompt, and start afresh after them.
     opening.is_pinned = request.constraint is not None or not engine.can_resume(request)
@@ -83,7 +87,4 @@ def _continuation(request: TokenRequest, resumed_ids: Sequence[int]) -> TokenReq
         max_tokens=request.stopping.max_tokens - len(resumed_ids),
         min_tokens=max(0, request.stopping.min_tokens - len(resumed_ids)),
     )
-    token_ids = [*request.token_ids, *resumed_ids]
-    return replace(
-        request, token_ids=token_ids, resumed_tokens=len(resumed_ids), stopping=stopping, prompt_scoring=None
-    )
+    return replace(request, token_ids=[*request.token_ids, *resumed_ids], stopping=stopping, prompt_scoring=None)

@@ -53,7 +53,7 @@ class Worker:
         self.meter = Meter(engine, self._progress.note_output)
         self.is_draining = False
         self._key = key
-        self._tokenizer = Tokenizer(engine.card.tokenizer_json) if engine.card.tokenizer_json else None
+        self._tokenizer = Tokenizer(engine.card.tokenizer_json) if engine.card.tokenizer_json else engine.tokenizer
         self._ledger = CacheLedger.for_engine(engine.info)
         self._sessions: set[Session] = set()
         self._watchdog = Watchdog(self._progress.allowed_s)

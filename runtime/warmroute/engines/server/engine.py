@@ -11,7 +11,7 @@ from typing import NoReturn
 from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.chunks import Chunk
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
-from warmroute.engines.flags import FlagParser, count, refuse_joined_flags
+from warmroute.engines.flags import FlagParser, count
 from warmroute.engines.media import MediaGuard
 from warmroute.engines.server.bodies import (
     CompletionChunk,
@@ -173,7 +173,6 @@ class ServerEngine(Engine):
 
 
 def _read_flags(args: Sequence[str]) -> argparse.Namespace:
-    refuse_joined_flags(args)
     parser = FlagParser("http")
     parser.add_argument("--revision")
     parser.add_argument("--max-num-seqs", type=count, default=_MAX_RUNNING)

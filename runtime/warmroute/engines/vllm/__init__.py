@@ -1,1 +1,1 @@
-"""Everything that touches vLLM. Tested with vLLM 0.33.0."""
+"""Everything that touches vLLM. `config.py` names the release that has been tested."""

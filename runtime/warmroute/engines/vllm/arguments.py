@@ -1,20 +1,23 @@
-"""Reads vLLM's engine flags, and explains a failed start."""
+"""Reads a command line with the parser of `vllm serve` itself, so that each flag means here what it means there."""
 
-import os
+import json
+import logging
 import re
+from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.platforms import current_platform
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from warmroute.engines.flags import refuse_joined_flags
-from warmroute.engines.model_files import fetch_model
-from warmroute.protocol.errors import SetupError, first_line
+from warmroute.engines.chat_flags import ALWAYS_ON, ChatFlags, read_chat_flags
+from warmroute.engines.flags import with_config_file
+from warmroute.protocol.errors import SetupError
+from warmroute.spec.engine_flags import check_engine_flags, flag_name
 
-# vLLM would take most of the machine's memory, which leaves none for a second worker.
-_CPU_KV_CACHE_BYTES = 4 << 30
+_log = logging.getLogger(__name__)
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -25,31 +28,43 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
         raise SetupError(f"vLLM cannot use its flags ({message}): see `vllm serve --help=all`")
 
 
-def engine_args(model: str, name: str, flags: Sequence[str]) -> Any:
-    if not current_platform.device_type:
-        raise SetupError("vLLM finds no GPU, and this build has no CPU kernels: use the transformers engine")
-    parser = AsyncEngineArgs.add_cli_args(_Parser(add_help=False))
-    parser.set_defaults(model=model, served_model_name=[name])
-    if current_platform.is_cpu():
-        parser.set_defaults(dtype="float32")
-        if "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
-            parser.set_defaults(kv_cache_memory_bytes=_CPU_KV_CACHE_BYTES)
-    refuse_joined_flags(flags)
-    parsed = parser.parse_args(list(flags))
+def parse_serve_flags(model: str, words: Sequence[str], defaults: dict[str, Any]) -> tuple[Namespace, ChatFlags]:
+    """`defaults` replace vLLM's own. Flags that only vLLM's HTTP server would read get a warning."""
+    parser = make_arg_parser(_Parser(add_help=False))
+    parser.add_argument("--extra-stop", action="append", default=[])
+    parser.set_defaults(model=model, **defaults)
+    words = with_config_file(words, model, parser.load_config_file)
     try:
-        args = AsyncEngineArgs.from_cli_args(parsed)
-    except Exception as error:
-        explain_failed_start(error, parsed)
-    if args.kv_events_config is not None:
-        raise SetupError("the worker sets up vLLM's KV events itself: remove --kv-events-config")
-    if args.data_parallel_size > 1:
-        raise SetupError("a worker has one cache: remove --data-parallel-size, and run more replicas instead")
-    return args
+        parsed = parser.parse_args(list(words))
+    except IndexError:
+        raise SetupError(f"vLLM cannot use its flags ({words[-1]} has no value): give it one") from None
+    if parsed.model_tag not in (None, model):
+        raise SetupError("one of the engine's arguments belongs to no flag: put it after its own, or leave it out")
+    spelled = set(map(flag_name, words))
+    # vLLM takes a flag's name cut short, so what it has read says more than the words do.
+    given = {
+        flag: value
+        for name, value in vars(parsed).items()
+        if name != "model_tag" and ((flag := _flag(name)) in spelled or value != parser.get_default(name))
+    }
+    try:
+        check_engine_flags([f"{flag}={value}" for flag, value in given.items()])
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    chat_names = [_flag(field.name) for field in fields(ChatFlags)]
+    read = {*chat_names, *ALWAYS_ON, "--log-level", *(_flag(field.name) for field in fields(AsyncEngineArgs))}
+    if ignored := sorted(given.keys() - read):
+        _log.warning("ignoring %s: only vLLM's own HTTP server, which does not run here, reads that", " ".join(ignored))
+    chat_words = [word for flag in (*chat_names, *ALWAYS_ON) if given.get(flag) for word in _words(flag, given[flag])]
+    return parsed, read_chat_flags("vllm", chat_words)[0]
 
 
-def explain_failed_start(error: Exception, args: Any) -> NoReturn:
-    if isinstance(error, OSError | ValueError) and ":" not in args.model:
-        # Raises with a better message if the fault is the model's name.
-        fetch_model(args.model, args.revision, weights=False)
-    cause = error.errors()[0]["msg"] if hasattr(error, "errors") else error
-    raise SetupError(f"vLLM could not start {args.model}: {first_line(cause)}") from error
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _words(flag: str, value: object) -> list[str]:
+    if value is True:
+        return [flag]
+    values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+    return [f"{flag}={each}" for each in values]

@@ -1,24 +1,30 @@
 """The card of the model that vLLM has loaded."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers
 from msgspec.structs import replace
+from vllm import envs
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
+from vllm.utils.mistral import is_mistral_tokenizer
 
 from warmroute.engines.cards import card_from_tokenizer
+from warmroute.engines.model_files import fetch_model, model_source
+from warmroute.engines.vllm.config import ServeConfig
 from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import SetupError, first_line
 
 _SAMPLE = "It's 2048, naïve  café: 東京 🌞\nx_y"
 
 
-def vllm_card(model: str, llm: Any) -> ModelCard:
+def vllm_card(model: str, serve: ServeConfig, llm: Any) -> ModelCard:
     config, tokenizer = llm.model_config, llm.get_tokenizer()
     defaults = config.get_diff_sampling_param()
+    runnable = tokenizer if hasattr(tokenizer, "backend_tokenizer") else _converted_tokenizer(tokenizer, config)
     card = card_from_tokenizer(
-        tokenizer if hasattr(tokenizer, "backend_tokenizer") else _converted_tokenizer(tokenizer, config),
-        source=f"{model}@{getattr(config.hf_config, '_commit_hash', None) or config.revision}",
+        runnable or tokenizer,
+        source=_source(model, serve.args, config),
         generation=config.try_get_generation_config() | {"max_new_tokens": defaults.get("max_tokens")},
         context_tokens=config.max_model_len,
     )
@@ -26,23 +32,48 @@ def vllm_card(model: str, llm: Any) -> ModelCard:
     is_chosen = (
         config.generation_config not in ("auto", "vllm") or "max_new_tokens" in config.override_generation_config
     )
+    is_harmony = config.hf_config.model_type == "gpt_oss"
     card = replace(
         card,
         max_output_tokens=card.default_max_tokens if is_chosen else None,
         skips_special_tokens=defaults.get("skip_special_tokens", True),
         takes_media=config.is_multimodal_model,
-        # These models have Python code in place of a template.
-        renders_chats=type(llm.renderer) is not HfRenderer or config.hf_config.model_type == "gpt_oss",
+        # These models have Python code in place of a template, or of a tokenizer.
+        renders_chats=type(llm.renderer) is not HfRenderer or is_harmony or runnable is None,
     )
-    if card.renders_chats:
-        return card
-    plain = resolve_chat_template(tokenizer, None, None, model_config=config)
-    with_tools = resolve_chat_template(tokenizer, None, [{}], model_config=config)
-    return replace(card, chat_template=plain, tool_template=None if with_tools == plain else with_tools)
+    if not card.renders_chats:
+        plain = resolve_chat_template(tokenizer, None, None, model_config=config)
+        with_tools = resolve_chat_template(tokenizer, None, [{}], model_config=config)
+        card = replace(card, chat_template=plain, tool_template=None if with_tools == plain else with_tools)
+    return serve.chat_flags.apply(card)
+
+
+def _source(model: str, args: Any, config: Any) -> str:
+    """Names the weights that vLLM has loaded, and the flags that change what they compute."""
+    if Path(model).exists():
+        weights = model_source(model, Path(model))
+    elif commit := getattr(config.revision, "resolved", None):
+        weights = f"{model}@{commit}"
+    elif ":" in model or envs.VLLM_USE_MODELSCOPE:
+        # An object store, or another hub, has no commit for us to read.
+        weights = f"{model}@{config.revision}"
+    else:
+        weights = model_source(model, fetch_model(model, config.revision, weights=False))
+    changes = {
+        "quantization": args.quantization,
+        "hf_overrides": args.hf_overrides,
+        "dummy": args.load_format == "dummy",
+    }
+    return " ".join([weights, *(f"{name}={value}" for name, value in changes.items() if value)])
 
 
 def _converted_tokenizer(original: Any, config: Any) -> Any:
-    """For Mistral's models, which vLLM reads with Mistral's library: the same vocabulary, in the form that we run."""
+    """For Mistral's models, which vLLM reads with Mistral's library: the same vocabulary, in the form that we run.
+
+    It is None for any other, since a tokenizer in Python can have rules that no sample would show.
+    """
+    if not is_mistral_tokenizer(original):
+        return None
     try:
         bos, eos = original.convert_ids_to_tokens([original.bos_token_id, original.eos_token_id])
         expected = original.encode(_SAMPLE)

@@ -11,7 +11,9 @@ from msgspec.structs import asdict
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
+from vllm.renderers.base import BaseRenderer
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.types import ChatTemplateConfig
 from vllm.tokenizers.hf import get_cached_tokenizer
 from vllm.tool_parsers import ToolParserManager
 
@@ -27,8 +29,13 @@ from warmroute.protocol.requests import Constraint, ConstraintKind, TokenRequest
 class VllmChats:
     def __init__(self, tokenizer: Any, flags: ChatFlags, model_config: Any = None, renderer: Any = None) -> None:
         self._tokenizer = tokenizer
-        self._flags = flags
         self._model_config = model_config
+        self._template_config = ChatTemplateConfig(
+            chat_template=flags.chat_template,
+            chat_template_content_format=flags.chat_template_content_format,
+            default_chat_template_kwargs=flags.default_chat_template_kwargs,
+            reasoning_effort_map=flags.reasoning_effort_map,
+        )
         options = {"enable_auto_tools": bool(flags.tool_call_parser), "tool_strict_level": flags.tool_strict_level}
         try:
             if renderer is None:
@@ -36,13 +43,11 @@ class VllmChats:
                     flags.tool_call_parser, flags.reasoning_parser, tokenizer=tokenizer, **options
                 )
                 return
+            renderer.set_chat_template_config(self._template_config)
             self._renderer = OnlineRenderer(
                 model_config,
                 renderer,
                 request_logger=None,
-                chat_template=flags.chat_template,
-                chat_template_content_format=flags.chat_template_content_format,
-                default_chat_template_kwargs=flags.default_chat_template_kwargs,
                 exclude_tools_when_tool_choice_none=flags.exclude_tools_when_tool_choice_none,
                 tool_parser=flags.tool_call_parser,
                 reasoning_parser=flags.reasoning_parser,
@@ -100,8 +105,9 @@ class VllmChats:
 
     def _finish(self, request: TokenRequest, chat: Any, rendered: Any) -> tuple[TokenRequest, AnswerParser | None]:
         token_ids = rendered["prompt_token_ids"] if rendered else request.token_ids
-        template_kwargs = chat.build_chat_params(None, "auto").with_defaults(self._flags.default_chat_template_kwargs)
-        kwargs = {"chat_template_kwargs": template_kwargs.chat_template_kwargs}
+        # Beside another engine there is no renderer, and with its config given this method needs none.
+        params = BaseRenderer.resolve_chat_params(None, chat.build_chat_params(), template_config=self._template_config)
+        kwargs = {"chat_template_kwargs": params.chat_template_kwargs}
         parser, options = None, {}
         if parser_type := self._parser_type:
 

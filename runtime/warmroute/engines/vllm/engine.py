@@ -3,20 +3,21 @@
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from warmroute.engines.chat_flags import ChatFlags
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
-from warmroute.engines.vllm.arguments import engine_args, explain_failed_start
+from warmroute.engines.fingerprint import unchanged_while_loading
+from warmroute.engines.media import MediaGuard
 from warmroute.engines.vllm.cache import VllmCache
 from warmroute.engines.vllm.card import vllm_card
 from warmroute.engines.vllm.chats import VllmChats
+from warmroute.engines.vllm.config import ServeConfig, serve_config
+from warmroute.engines.vllm.python_tokenizer import PythonTokenizer
 from warmroute.engines.vllm.requests import PreparedRequest, as_refusal, sampling_params, scores
 from warmroute.protocol.requests import Sampling, TokenRequest
 
@@ -25,51 +26,49 @@ _FINISH_REASONS = (None, "stop", "length")
 
 class VllmEngine(Engine):
     needs_warm_up = True
+    seeds_by_position = True
 
-    def __init__(self, model: str, settings: EngineSettings, flags: ChatFlags) -> None:
-        # The engine needs the reasoning parser too: a constraint applies only once the reasoning has ended.
-        reasoning = {
-            "--reasoning-parser": flags.reasoning_parser,
-            "--reasoning-parser-plugin": flags.reasoning_parser_plugin,
-        }
-        args = engine_args(model, settings.name, [*settings.args, *(f"{k}={v}" for k, v in reasoning.items() if v)])
-        VllmChats.check_names(flags)
+    def __init__(self, model: str, settings: EngineSettings) -> None:
         self._cache = VllmCache()
-        self._cache.configure(args)
         self._kv_usage = 0.0
         self._request_ids = itertools.count()
-        try:
-            self._llm = AsyncLLM.from_engine_args(args, stat_loggers=[self._usage_logger()])
-        except Exception as error:
-            explain_failed_start(error, args)
-        config = self._llm.model_config
-        self._defaults = {
-            name: value
-            for name, value in config.get_diff_sampling_param().items()
-            if name in Sampling.__struct_fields__
-        }
-        try:
-            self.card = flags.apply(vllm_card(model, self._llm))
-            self.chats = VllmChats.for_engine(self._llm, flags)
-        except BaseException:
-            self.close()
-            raise
-        self.info = self._cache.engine_info(self._llm)
         self.accelerator = current_platform.device_type
+        with ExitStack() as on_failure:
+            on_failure.callback(self._cache.close)
+            with unchanged_while_loading(model):
+                config = serve_config(model, settings.name, settings.args, self._cache.events_config)
+                self._llm = config.start_engine(self._usage_logger())
+                on_failure.callback(self._llm.shutdown)
+                self._read_back(model, config)
+            on_failure.pop_all()
+
+    def _read_back(self, model: str, config: ServeConfig) -> None:
+        """Takes over what vLLM has decided."""
+        llm = self._llm
+        self.card = vllm_card(model, config, llm)
+        self.info = self._cache.read_layout(llm)
+        self.chats = VllmChats.for_engine(llm, config.chat_flags)
+        self.aliases = tuple(config.parsed.served_model_name or ())
+        self.tokenizer = None if self.card.tokenizer_json else PythonTokenizer(llm.get_tokenizer())
+        self.media_guard = MediaGuard(config.args.allowed_media_domains or ()) if self.card.takes_media else None
+        defaults = llm.model_config.get_diff_sampling_param()
+        self.sampling_defaults = {name: value for name, value in defaults.items() if name in Sampling.__struct_fields__}
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
         request_id = str(next(self._request_ids))
         prompt, options = tokens_input(request.token_ids, cache_salt=request.cache_salt), {}
         if isinstance(request, PreparedRequest):
             prompt, options = request.with_media(prompt), request.engine_options
+        self._cache.note_request(request_id, request)
         try:
-            params = sampling_params(request, self._defaults)
+            params = sampling_params(request, self.sampling_defaults)
             if request.constraint or request.sampling.bad_words:
                 # `generate` would check the grammar on the event loop, which holds up every stream.
                 tasks = await self._llm.get_supported_tasks()
                 process = self._llm.input_processor.process_inputs
-                prompt = await asyncio.to_thread(process, request_id, prompt, params, supported_tasks=tasks)
-            async with aclosing(self._llm.generate(prompt, params, request_id, **options)) as outputs:
+                prompt = await asyncio.to_thread(process, request_id, prompt, params, tasks, session_id=request_id)
+            outputs = self._llm.generate(prompt, params, request_id, session_id=request_id, **options)
+            async with aclosing(outputs):
                 async for output in outputs:
                     choice = output.outputs[0]
                     if choice.finish_reason not in _FINISH_REASONS:

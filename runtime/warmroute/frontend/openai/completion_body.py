@@ -10,8 +10,10 @@ from warmroute.frontend.openai.bodies import Count, List
 from warmroute.frontend.openai.generation_body import GenerationBody, TopLogprobs, check_max_tokens
 from warmroute.frontend.order import Prompt, for_model
 from warmroute.frontend.prompts import PromptEncoder, Truncation
+from warmroute.protocol.card import ModelCard
 from warmroute.protocol.errors import RequestError
-from warmroute.protocol.requests import Scoring
+from warmroute.protocol.requests import Scoring, TextPrompt, TokenRequest
+from warmroute.routing.guessing import guessed_ids
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -46,6 +48,9 @@ class CompletionBody(GenerationBody):
             request = replace(request, scoring=scoring, prompt_scoring=request.prompt_scoring or of_echo)
         prompts, truncation = [], self._truncation(encoder.card)
         for given in self._given():
+            if encoder.is_left_to_worker:
+                prompts.append(self._for_worker(request, given, encoder.card))
+                continue
             token_ids = self._encode(given, encoder, truncation)
             choices = self._choices(for_model(replace(request, token_ids=token_ids), encoder.card, param="prompt"))
             echo = ""
@@ -54,6 +59,18 @@ class CompletionBody(GenerationBody):
                 echo = given if isinstance(given, str) and not is_cut else encoder.decode(token_ids)
             prompts.append(Prompt(choices, echo=echo))
         return prompts
+
+    def _for_worker(self, request: TokenRequest, given: str | list[int], card: ModelCard) -> Prompt:
+        if self.truncate_prompt_tokens or (self.echo and not isinstance(given, str)):
+            param = "truncate_prompt_tokens" if self.truncate_prompt_tokens else "echo"
+            raise RequestError(f"{param} needs a tokenizer, and only this model's workers can run it", param=param)
+        if not isinstance(given, str):
+            if given and not 0 <= min(given) <= max(given) < 2**31:
+                raise RequestError("prompt has a token id that no model has", param="prompt")
+            return Prompt(self._choices(for_model(replace(request, token_ids=given), card, param="prompt")))
+        guessed = guessed_ids([(given.encode(), False)], card.context_tokens)
+        request = replace(request, text=TextPrompt(given, self.add_special_tokens, len(guessed)))
+        return Prompt(self._choices(for_model(request, card, param="prompt")), guessed, given if self.echo else "")
 
     def _given(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)

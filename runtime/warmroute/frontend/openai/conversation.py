@@ -133,7 +133,8 @@ class Conversation(Lenient):
         options = self.template_options()
         asked = (options.pop("chat_template_kwargs") or {}) | {k: v for k, v in options.items() if v not in _UNSET}
         if self.reasoning_effort:
-            asked.setdefault("enable_thinking", self.reasoning_effort != "none")
+            asked["reasoning_effort"] = encoder.card.reasoning_efforts.get(self.reasoning_effort, self.reasoning_effort)
+            asked.setdefault("enable_thinking", asked["reasoning_effort"] != "none")
         tools = {"tools": self.offered_tools} if self.offered_tools and shows_tools else {}
         variables = encoder.card.template_kwargs | tools | {k: v for k, v in asked.items() if v not in _UNSET}
         return encoder.render(self.history(), variables)

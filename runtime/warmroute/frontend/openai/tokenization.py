@@ -33,7 +33,8 @@ class TokenizeBody(Body, Conversation):
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either a prompt or messages", param="prompt")
         encoder = await model.encoder(arrival.body_bytes, arrival.caller.id)
-        encoder.need_tokenizer()
+        if not (self.messages and encoder.is_left_to_worker and not self.return_token_strs):
+            encoder.need_tokenizer()
         if self.messages and self.is_for_worker(encoder.card):
             if encoder.card.answers_chats:
                 raise RequestError("only this model's own server can tokenize such a chat: ask it", param="messages")

@@ -1,0 +1,81 @@
+"""Builds vLLM's config by the steps that `vllm serve` takes, and names every setting in which ours differs."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import vllm
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.logger import configure_logging_from_args
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from warmroute.engines.chat_flags import ChatFlags
+from warmroute.engines.vllm.arguments import parse_serve_flags
+from warmroute.engines.vllm.chats import VllmChats
+from warmroute.engines.vllm.failed_start import explaining_failed_start
+from warmroute.protocol.errors import SetupError
+
+_log = logging.getLogger(__name__)
+TESTED_RELEASE = "0.36.0"
+# The only fields of the resolved config that may differ from those of `vllm serve`, and why. A test compares the rest.
+OWN_SETTINGS = {
+    "kv_events_config": "The router learns from these events what the cache holds.",
+    "model_config.served_model_name": "vLLM's metrics carry the name that clients use.",
+}
+# And on a CPU, unless a flag says otherwise.
+OWN_CPU_SETTINGS = {
+    "model_config.dtype": "In float32 a cache hit does not change greedy text.",
+    "cache_config.kv_cache_memory_bytes": "vLLM would take most of the memory, and leave none for a second worker.",
+}
+_CPU_KV_CACHE_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class ServeConfig:
+    """What a command line comes to, once vLLM has filled in what depends on the model and the GPU."""
+
+    parsed: Namespace
+    args: Any
+    resolved: Any
+    chat_flags: ChatFlags
+
+    def start_engine(self, stat_logger: type) -> Any:
+        with explaining_failed_start(self.parsed):
+            return AsyncLLM.from_vllm_config(
+                self.resolved,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=[stat_logger],
+                enable_log_requests=self.args.enable_log_requests,
+                aggregate_engine_logging=self.args.aggregate_engine_logging,
+                disable_log_stats=self.args.disable_log_stats,
+            )
+
+
+def serve_config(model: str, name: str, words: Sequence[str], kv_events_config: Any) -> ServeConfig:
+    if not current_platform.device_type:
+        raise SetupError("vLLM finds no GPU, and this build has no CPU kernels: use the transformers engine")
+    if vllm.__version__.partition("+")[0] != TESTED_RELEASE:
+        _log.warning(
+            "vLLM %s has not been tested with this warmroute, which expects %s", vllm.__version__, TESTED_RELEASE
+        )
+    parsed, chat_flags = parse_serve_flags(model, words, _cpu_defaults() if current_platform.is_cpu() else {})
+    configure_logging_from_args(parsed)
+    VllmChats.check_names(chat_flags)
+    with explaining_failed_start(parsed):
+        args = AsyncEngineArgs.from_cli_args(parsed)
+        args.kv_events_config, args.served_model_name = kv_events_config, [name]
+        # The batch size and the tokens of a step depend on this: a server's are up to eight times those of a library.
+        resolved = args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    # vLLM picks some models' parser by itself, and can be given one inside --structured-outputs-config.
+    chat_flags = replace(chat_flags, reasoning_parser=resolved.structured_outputs_config.reasoning_parser or None)
+    return ServeConfig(parsed, args, resolved, chat_flags)
+
+
+def _cpu_defaults() -> dict[str, Any]:
+    has_size = "VLLM_CPU_KVCACHE_SPACE" in os.environ
+    return {"dtype": "float32"} | ({} if has_size else {"kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES})
