@@ -13,7 +13,7 @@ pytestmark = pytest.mark.heavy
 
 @pytest.mark.parametrize(("platform", "batch"), [("h100", [1024, 8192]), ("l4", [256, 2048]), ("cpu", None)])
 def test_every_field_is_the_same_but_for_the_listed_ones(python, model_folder, tiny_layouts, tmp_path, platform, batch):
-    (file := tmp_path / "serve.yaml").write_text("max-num-seqs: 7\nenable-prefix-caching: false\nport: 8000\n")
+    (file := tmp_path / "serve.yaml").write_text("max-num-seqs: 7\nenforce-eager: true\nport: 8000\n")
     llama = str(model_folder)
     cases = {
         "defaults": [llama, []],

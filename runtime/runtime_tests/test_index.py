@@ -167,3 +167,12 @@ def test_a_match_ends_where_a_run_of_evicted_blocks_begins(evicted, matched):
     index.apply(CacheChange(16, stored=list(range(40)), removed=list(evicted)))
 
     assert index.matched_blocks(range(40)) == matched
+
+
+def test_hits_from_beyond_the_engines_own_memory_cause_no_resync():
+    worker = fleet("a").workers["a"]
+
+    for _ in range(200):
+        worker.check_hit(predicted_tokens=0, measured_tokens=4096)
+
+    assert (worker.take_resync(), worker.audit.is_trusted) == (False, True)

@@ -6,6 +6,7 @@ It is a program of its own, because vLLM settles on a platform once, while it is
 import dataclasses
 import json
 import sys
+from types import ModuleType
 from unittest.mock import patch
 
 # Name, GiB and compute capability.
@@ -15,7 +16,14 @@ RANDOM = {"instance_id"}
 
 
 def present_gpu(name, gib, capability):
+    import torch
     import vllm.platforms
+
+    # These kernels need the GPU's driver, and no config needs them.
+    for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
+        sys.modules[f"vllm.{name}"] = ModuleType(name)
+    for question in ("fp8", "block_fp8"):
+        setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{question}", lambda _: True)
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
 
@@ -50,8 +58,10 @@ def of_vllm_serve(model, flags):
 
 
 def leaves(value, path=""):
+    if hasattr(value, "to_json_string"):
+        return {path: value.to_json_string()}
     if not dataclasses.is_dataclass(value) or path == "kv_events_config":
-        return {path: value.to_json_string() if hasattr(value, "to_json_string") else repr(value)}
+        return {path: repr(value)}
     inner = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {key: leaf for name in inner for key, leaf in leaves(inner[name], f"{path}.{name}".lstrip(".")).items()}
 

@@ -1,0 +1,99 @@
+"""What the worker makes of a command line, and of models that start in an unusual way or not at all."""
+
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import transformers
+import vllm
+
+from e2e.harness.engines import VLLM_ARGS
+from runtime_tests.stack import Stack, text_of
+from warmroute.engines.catalog import load_engine
+from warmroute.engines.engine import EngineSettings
+from warmroute.engines.vllm.arguments import parse_serve_flags
+from warmroute.engines.vllm.config import serve_config
+from warmroute.protocol.errors import SetupError
+
+pytestmark = pytest.mark.timeout(300)
+TINY = Path(os.environ["LAYOUTS_FOLDER"], "only_sliding")
+
+
+def test_the_flags_of_vllms_http_server_are_named_in_a_warning_and_the_others_take_effect(caplog, tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("model: m\nmax-num-seqs: 7\nseed: 1\nuvicorn-log-level: debug\n")
+    words = ["--host", "0.0.0.0", "--port=8000", f"--config={file}", "--seed=2", "--served-model-name", "a", "b"]
+    words += [
+        "--default-chat-template-kwargs.enable_thinking=false",
+        "--extra-stop=END",
+        "--enable-prompt-tokens-details",
+    ]
+
+    parsed, chat_flags = parse_serve_flags("m", words, {})
+
+    assert (parsed.max_num_seqs, parsed.seed, parsed.served_model_name) == (7, 2, ["a", "b"])
+    assert (chat_flags.default_chat_template_kwargs, chat_flags.extra_stop) == ({"enable_thinking": False}, ["END"])
+    assert "ignoring --host --port --uvicorn-log-level:" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "remedy"),
+    [
+        ([], "api-key: secret", "apiKeySecret"),
+        ([], "model: other", "another model"),
+        ([], "api-key: [secret", "not a YAML mapping"),
+        (["--lora-mod", "a=secret"], "seed: 1", "adapters are not served"),
+        (["--data-parallel-size=2"], "seed: 1", "replicas"),
+        (["--enforce-eager", "secret"], "seed: 1", "belongs to no flag"),
+    ],
+)
+def test_a_flag_that_we_own_is_refused_in_a_file_and_cut_short_too(tmp_path, words, text, remedy):
+    (file := tmp_path / "serve.yaml").write_text(text)
+
+    with pytest.raises(SetupError, match=remedy) as caught:
+        parse_serve_flags("m", [*words, "--config", str(file)], {})
+
+    assert "secret" not in str(caught.value).replace("apiKeySecret", "").replace("the Secret", "")
+
+
+def test_a_release_that_has_not_been_tested_says_so(monkeypatch, caplog):
+    serve_config(str(TINY), "m", [], None)
+    assert "has not been tested" not in caplog.text
+
+    monkeypatch.setattr(vllm, "__version__", "9.9.0")
+    serve_config(str(TINY), "m", [], None)
+
+    assert "vLLM 9.9.0 has not been tested" in caplog.text
+
+
+def test_a_start_that_fails_in_a_process_of_the_engines_gives_vllms_own_error(tmp_path):
+    shutil.copytree(TINY, broken := tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(bytes(100))
+
+    with pytest.raises(SetupError, match=r"could not start .*: SafetensorError: .*header"):
+        load_engine("vllm", EngineSettings(str(broken), "m", [*VLLM_ARGS, "--distributed-executor-backend=mp"]))
+
+
+@pytest.mark.asyncio
+async def test_a_tokenizer_that_exists_only_as_python_code_is_run_by_the_worker(tmp_path):
+    shutil.copytree(TINY, folder := tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    tokenizer = transformers.ByT5Tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}!"
+    tokenizer.save_pretrained(folder)
+    # A model of the Mistral family would get that family's tokenizer.
+    config = transformers.LlamaConfig.from_pretrained(folder).to_dict() | {"architectures": ["LlamaForCausalLM"]}
+    transformers.LlamaConfig(**config | {"model_type": "llama"}).save_pretrained(folder)
+    only_x = {"allowed_token_ids": tokenizer.encode("x", add_special_tokens=False), "max_tokens": 3}
+
+    with closing(load_engine("vllm", EngineSettings(str(folder), "m", VLLM_ARGS))) as engine:
+        async with Stack() as stack:
+            await stack.add_worker(engine)
+            chat = (await stack.chat("né", return_token_ids=True, **only_x)).json()
+            completion = await stack.complete("né", echo=True, **only_x)
+            tokens = await stack.client.post("/tokenize", json={"messages": [{"role": "user", "content": "né"}]})
+
+    assert engine.card.tokenizer_json == ""
+    assert chat["prompt_token_ids"] == tokens.json()["tokens"] == tokenizer.encode("né!", add_special_tokens=False)
+    assert (chat["choices"][0]["message"]["content"], text_of(completion)) == ("xxx", "néxxx")
+    assert completion.json()["usage"]["prompt_tokens"] == len(tokenizer.encode("né"))
