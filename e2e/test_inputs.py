@@ -250,6 +250,34 @@ def test_a_batch_that_is_interrupted_keeps_what_was_answered(start, folder, numb
     assert "2 of 4 lines" in batch.stderr
 
 
+def test_a_batch_that_is_killed_behind_a_slow_line_loses_nothing_and_the_same_command_finishes_it(start, shell, folder):
+    texts, output = ["3", *(f"0.00{number}" for number in range(1, 9))], folder / "output.jsonl"
+    (folder / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    batch = start(command := "warmroute run in=batch:in.jsonl out=pystr:slow.py")
+    wait_until(lambda: output.exists() and output.read_text().count("\n") == 8, "the quick lines")
+    batch.kill()
+    answered = output.read_text().splitlines()
+    output.write_text(output.read_text() + '{"text": "3", "resp')
+
+    assert "another value of --params" in shell(f"""{command} --params '{{"seed": 1}}'""")[2]
+    assert shell(command)[0] == 0
+    assert [each["text"] for each in results(output)] == texts
+    assert set(answered) < set(output.read_text().splitlines())
+    assert [path.name for path in folder.glob("output*")] == ["output.jsonl"]
+
+
+def test_a_batch_keeps_a_lines_own_fields_exactly_and_its_output_as_private_as_its_input(shell, folder):
+    line = '{"text": "Hi", "price": 0.10000000000000000001, "id": 123456789012345678901234567890'
+    (folder / "in.jsonl").write_text(line + "}")
+    (folder / "in.jsonl").chmod(0o600)
+    (folder / "clash.jsonl").write_text('{"text": "Hi", "response": "mine"}')
+
+    assert shell("warmroute run in=batch:in.jsonl out=echo_full")[0] == 0
+    assert (folder / "output.jsonl").read_text().startswith(line + ', "response": "Hi"')
+    assert (folder / "output.jsonl").stat().st_mode & 0o777 == 0o600
+    assert 'has a field "response"' in shell("warmroute run in=batch:clash.jsonl out=echo_full --output o.jsonl")[2]
+
+
 def test_a_second_batch_does_not_write_into_the_results_of_one_that_has_none_yet(start, shell, folder):
     (folder / "in.jsonl").write_text('{"text": "1000"}')
     start("warmroute run in=batch:in.jsonl out=pystr:slow.py")

@@ -21,6 +21,8 @@ VLLM_ENV = {
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCH_COMPILE_DISABLE": "1",
+    # With the first alone, the functions of vLLM's sampler that insist on a whole graph would raise.
+    "TORCHDYNAMO_DISABLE": "1",
     "HF_HUB_OFFLINE": "1",
 }
 # What a worker sets for itself, and `vllm serve` does not.

@@ -10,7 +10,7 @@ from e2e.observing.page import PAGE
 from warmroute.protocol.incidents import Incident
 
 RESOURCE = 'namespace="a",warmroute_dev_deployment="chat"'
-NEEDS_NOBODY = {"worker_left", "lease_lost", "stream_restarted", "stream_isolated"}
+NEEDS_NOBODY = {"worker_left", "lease_lost", "stream_restarted", "stream_isolated", "record_lost", "drain_cut_short"}
 
 
 def series(name, values, pod="one", resource=RESOURCE, **labels):
@@ -21,6 +21,12 @@ def series(name, values, pod="one", resource=RESOURCE, **labels):
 def incidents(kind, count, pod="one"):
     """Five minutes before the rules are read, which is at the thirtieth."""
     return series("warmroute_incidents_total", f"4x24 {4 + count}x5", pod, kind=kind)
+
+
+def requests(*, failing):
+    """Of a hundred a minute."""
+    rates = {"200": 100 - failing, "500": failing}
+    return [series("warmroute_requests_total", f"0+{rates[status]}x30", model="m", status=status) for status in rates]
 
 
 def frontend_up(values, pod="one"):
@@ -45,6 +51,12 @@ FIRING = {
         [NO_WORKERS, QUEUE, series("warmroute_workers", "2x30", resource=NAMESAKE)],
     ),
     "refusals go on": ("Overloaded", [series("warmroute_refusals_total", "0x14 1+1x15")]),
+    "a tenth of the requests fail": ("Errors", requests(failing=10)),
+    "a worker is set aside": ("WorkerSetAside", [series("warmroute_worker_set_aside", "0x25 1x4", worker="w")]),
+    **{
+        kind: ("FrontendTrouble", [incidents(kind, 1)])
+        for kind in ("internal_error", "keys_unreadable", "too_many_connections", "frontend_frozen")
+    },
     "three losses": ("WorkersFailing", [incidents("worker_lost", 2), incidents("worker_frozen", 1)]),
     "a stuck engine": ("WorkersFailing", [incidents("engine_stuck", 1)]),
     "a failed stream": ("StreamsFailing", [incidents("stream_failed", 1)]),
@@ -62,6 +74,8 @@ QUIET = {
     "waking": [NO_WORKERS, series("warmroute_queue_depth", "0x22 3x7")],
     "another frontend has a worker": [NO_WORKERS, QUEUE, series("warmroute_workers", "1x30", "two")],
     "a draining worker has a queue of its own": [NO_WORKERS, series("warmroute_queue_depth", "3x30", worker="w")],
+    "few requests fail": requests(failing=1),
+    "a worker soon passes its trial": [series("warmroute_worker_set_aside", "0x28 1x1", worker="w")],
     "a burst of refusals": [series("warmroute_refusals_total", "0x26 500x3")],
     "three frontends see the same two losses": [incidents("worker_lost", 2, pod) for pod in ("one", "two", "three")],
     "old incidents": [
@@ -97,8 +111,8 @@ def test_every_alert_is_tested_and_documented_and_every_incident_is_accounted_fo
 
     assert "SUCCESS" in run("promtool", "check", "rules", "--lint-fatal", rule_file)
     assert alerts == {f"Warmroute{alert}" for alert, _ in FIRING.values()} == set(re.findall(r"`(Warmroute\w+)`", PAGE))
-    # An overload is counted once however long it lasts, so its alert goes by the refusals.
-    assert {kind for kind in Incident if kind not in text} == NEEDS_NOBODY | {"overload"}
+    # The alerts for these two go by the refusals and by the errors that clients get.
+    assert {kind for kind in Incident if kind not in text} == NEEDS_NOBODY | {"overload", "engine_failed"}
     assert [kind for kind in Incident if f"`{kind}`" not in PAGE] == []
 
 

@@ -31,6 +31,7 @@ class FakeVllm:
         self.opening = ""
         self.token_shift = 0
         self.has_reasoning_parser = False
+        self.ignored = ()
         self.event_sources = {}
         self.series = {"num_requests_running": 0}
         self.health = 200
@@ -99,6 +100,8 @@ class FakeVllm:
         return [token + self.token_shift for token in ENCODER.tokenizer.encode(text, add_special_tokens=special)]
 
     async def _answer(self, request, body):
+        if any(value == [[]] and name not in self.ignored for name, value in body.items()):
+            return web.json_response({"error": {"message": "a value has the wrong type"}}, status=400)
         if not body.get("stream"):
             details = {"reasoning_tokens": 0} if self.has_reasoning_parser else None
             return web.json_response({"choices": [{"token_ids": [1]}], "usage": {"completion_tokens_details": details}})

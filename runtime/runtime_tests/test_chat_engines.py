@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -166,3 +167,17 @@ async def test_echo_full_says_the_last_message_back_up_to_the_limit(stack):
 
     assert (whole["content"], whole["finish_reason"]) == (" one  two\n", "stop")
     assert (cut["content"], cut["finish_reason"]) == (" one", "length")
+
+
+async def test_the_example_file_honours_or_refuses_what_would_change_its_answer(stack):
+    path = Path(__file__).parents[2] / "examples/shouting_engine.py"
+    await stack.add_worker(load_engine(f"pystr:{path}", EngineSettings(None, "m")))
+
+    cut, stopped = [(await stack.chat("a bc d", **fields)).json() for fields in ({"max_tokens": 2}, {"stop": "C"})]
+    refused = await stack.chat(response_format={"type": "json_object"})
+
+    choices = [
+        (each["choices"][0]["message"]["content"], each["choices"][0]["finish_reason"]) for each in (cut, stopped)
+    ]
+    assert choices == [("A! BC! ", "length"), ("A! B", "stop")]
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "response_format")

@@ -354,3 +354,22 @@ async def test_model_files_that_are_named_and_wrong_are_refused(server, model_fo
 
     with pytest.raises(SetupError, match="tokenizer is not that of these model files"):
         await adopt(server, model=str(model_folder))
+
+
+async def test_what_an_older_server_would_ignore_is_refused(stack, server):
+    server.ignored = ("bad_words", "cache_salt")
+    worker = await stack.add_worker(await adopt(server))
+
+    refused, answered = await stack.complete(bad_words=["x"]), await stack.complete(bad_words=[], max_tokens=1)
+
+    assert (refused.json()["error"]["param"], answered.status_code) == ("bad_words", 200)
+    assert not worker.engine.card.takes_cache_salt
+
+
+async def test_a_request_that_a_healthy_server_aborts_ends_alone(stack, server):
+    worker = await stack.add_worker(await adopt(server))
+    server.mishap = {"choices": [{"finish_reason": "abort"}]}
+    aborted = await stack.complete(max_tokens=8)
+    server.mishap = None
+
+    assert (aborted.status_code, (await stack.complete()).status_code, stack.has_ended(worker)) == (500, 200, False)

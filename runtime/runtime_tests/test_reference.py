@@ -76,6 +76,7 @@ def test_the_chart_has_these_values_and_defaults():
 @pytest.mark.parametrize("role", ["frontend", "worker"])
 async def test_a_process_exports_these_series_with_these_types_and_labels(stack, role):
     worker, registry = await stack.add_worker(sim()), stack.metrics
+    await stack.complete()
     if role == "worker":
         AdminRoutes(lambda: True, registry := CollectorRegistry())
         registry.register(WorkerMetrics(worker, "m"))
@@ -87,6 +88,7 @@ async def test_a_process_exports_these_series_with_these_types_and_labels(stack,
             ", ".join(sorted(family.samples[0].labels.keys() - {"le"})) or "no label",
         )
         for family in families
+        if not family.name.endswith("_created")
     }
 
     def kind(name, row):
@@ -104,7 +106,11 @@ def test_the_operator_exports_no_series():
 
 def test_incidents_are_of_these_kinds():
     page = (ROOT / "docs/failure-modes.md").read_text()
-    cells = [row["`kind`"] for title in ("Workers", "etcd") for row in table("failure-modes.md", title, "`kind`")]
+    cells = [
+        row["`kind`"]
+        for title in ("Workers", "Frontends", "etcd")
+        for row in table("failure-modes.md", title, "`kind`")
+    ]
 
     assert {*literals(" ".join(cells)), *re.findall(r"`kind`\s`(\w+)`", page)} == set(Incident)
 

@@ -38,6 +38,31 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} keeps refusing requests."
           description: Add workers, or raise autoscaling.maxReplicas.
 
+      - alert: WarmrouteErrors
+        expr: |
+          sum by (namespace, warmroute_dev_deployment) (rate(warmroute_requests_total{status=~"5.."}[5m]))
+          / sum by (namespace, warmroute_dev_deployment) (rate(warmroute_requests_total{model!=""}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of the requests to {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} fail.
+          description: Each error names its request's id. Look for it in the frontends' and the workers' logs.
+      - alert: WarmrouteWorkerSetAside
+        expr: max by (namespace, warmroute_dev_deployment) (warmroute_worker_set_aside) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker of {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} fails requests or stalls.
+          description: warmroute status names it. Read its log, look at its GPU, and delete its pod.
+      - alert: WarmrouteFrontendTrouble
+        expr: |
+          max by (namespace, warmroute_dev_deployment, kind) (
+            warmroute:incidents:increase15m{kind=~"internal_error|keys_unreadable|too_many_connections|frontend_frozen"}
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A frontend of {{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} is in trouble ({{ $labels.kind }})."
+          description: The incident's line in the log says what to do.
       # Every frontend counts the same loss, so they are not added up.
       - alert: WarmrouteWorkersFailing
         expr: |
@@ -72,4 +97,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.warmroute_dev_deployment }} has trouble using a worker ({{ $labels.kind }})."
-          description: The logs name the worker. Check the network policy, the pool's key, and that the images are at most a release apart.
+          description: The logs name the worker. Check the network policy, the pool's key, and that both sides run the same release.

@@ -10,7 +10,7 @@ from warmroute_operator.manifests.pod import PodDefaults, base_pod, deployment, 
 # Nodes go on sending new connections to a pod for a moment after it has left the Service.
 _PRE_STOP_S = 5
 _SECRETS_FOLDER = "/etc/warmroute/secrets"
-_DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+_DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "512Mi"}}
 
 
 def frontend_deployment(resource: Resource, defaults: PodDefaults) -> Manifest:

@@ -34,3 +34,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise SetupError(f"cannot write {path} ({error.strerror}): choose another place") from None
+
+
+def check_new(path: Path, *, may_overwrite: bool) -> None:
+    if os.path.lexists(path) and not may_overwrite:
+        raise SetupError(f"{path} exists: choose another name, or add --overwrite")

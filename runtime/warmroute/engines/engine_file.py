@@ -91,6 +91,8 @@ class EngineFile:
                         frame = getattr(yields, "ag_frame", None)
                         line = frame.f_lineno if frame and frame.f_code.co_filename == str(self._path) else None
                         message = f"{self._place(line)} yielded something malformed ({error})"
+                        # The traceback of the failure does not lead into the file.
+                        _log.error("%s yielded something malformed", self._place(line))
                         break
                     yield converted
                     # A file that never awaits would keep the worker from sending what it yields.

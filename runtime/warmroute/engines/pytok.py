@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from warmroute.engines.cards import card_from_folder
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
 from warmroute.engines.engine_file import EngineFile, file_flags
-from warmroute.engines.fingerprint import unchanged_while_loading
+from warmroute.engines.fingerprint import fingerprint, unchanged_while_loading
 from warmroute.engines.generation_config import add_generation_flags, generation_defaults
 from warmroute.engines.model_files import fetch_model
 from warmroute.engines.refusals import refuse_constraints, refuse_scoring, refuse_unsupported
@@ -52,7 +52,9 @@ class PytokEngine(Engine):
         with unchanged_while_loading(model):
             card = defaults.apply(card_from_folder(model, folder, flags.max_model_len))
             self._file = EngineFile(path, settings, flags.tensor_parallel_size)
-        self.card = replace(card, takes_cache_salt=self._file.takes_cache_salt)
+        # Another version of the file can give other answers, so a stream must not move between the two.
+        source = f"{card.source} pytok@{fingerprint(path)}"
+        self.card = replace(card, source=source, takes_cache_salt=self._file.takes_cache_salt)
         self._digest = self.card.digest()
         self._kv_events: Any = getattr(self._file.module, "kv_events", None)
         self.info = self._file.info(has_kv_events=self._kv_events is not None)

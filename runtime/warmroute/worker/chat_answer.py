@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from http import HTTPStatus
+from typing import Any
 
 from warmroute.engines.chunks import Call, Choice, Chunk, Function, Usage
 from warmroute.protocol.deltas import Delta, Details, FinishReason, Score, ToolCall
@@ -19,8 +21,7 @@ async def chat_deltas(stream_id: int, chunks: AsyncGenerator[Chunk, None]) -> As
     async with aclosing(chunks):
         async for chunk in chunks:
             if chunk.error:
-                cause = chunk.error.get("message") if isinstance(chunk.error, dict) else chunk.error
-                raise RequestError(f"the engine failed: {first_line(str(cause))}", fault=Fault.ENGINE)
+                raise _error(chunk.error if isinstance(chunk.error, dict) else {"message": chunk.error})
             usage = chunk.usage or usage
             for choice in chunk.choices:
                 text, details = sendable(choice.delta.content or ""), _details(choice)
@@ -36,6 +37,14 @@ async def chat_deltas(stream_id: int, chunks: AsyncGenerator[Chunk, None]) -> As
                         usage = getattr(await anext(chunks, None), "usage", None) or usage
                 break
     yield _ending(stream_id, last, usage)
+
+
+def _error(error: dict[str, Any]) -> RequestError:
+    """With the code 400 it is a refusal, whose message is meant for the client."""
+    message, param = first_line(str(error.get("message"))), error.get("param")
+    if error.get("code") == HTTPStatus.BAD_REQUEST:
+        return RequestError(message, param=sendable(param) if isinstance(param, str) else None)
+    return RequestError(f"the engine failed: {message}", fault=Fault.ENGINE)
 
 
 def _details(choice: Choice) -> Details:

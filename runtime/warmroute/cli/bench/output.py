@@ -1,15 +1,13 @@
 """Puts a report of `warmroute bench` where the flags ask."""
 
 import argparse
-import os
 
 from warmroute.bench.live import formats
 from warmroute.bench.live.reports import Report, SweepReport, as_json
 from warmroute.cli.exiting import discard_stdout
 from warmroute.cli.grammar import UsageError
-from warmroute.cli.result_files import check_plot, check_writable, writing
+from warmroute.cli.result_files import check_new, check_plot, check_writable, writing
 from warmroute.cli.terminal import printable, say
-from warmroute.protocol.errors import SetupError
 
 
 def check_output(arguments: argparse.Namespace) -> None:
@@ -22,8 +20,8 @@ def check_output(arguments: argparse.Namespace) -> None:
         if arguments.plot and arguments.plot.resolve() == arguments.save.resolve():
             raise UsageError(f"--save and --plot both name {arguments.save}: give each its own file")
     for path in (arguments.save, arguments.plot):
-        if path and os.path.lexists(path) and not arguments.overwrite:
-            raise SetupError(f"{path} exists: choose another name, or add --overwrite")
+        if path:
+            check_new(path, may_overwrite=arguments.overwrite)
 
 
 def deliver(report: Report, arguments: argparse.Namespace) -> None:

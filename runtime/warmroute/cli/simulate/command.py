@@ -18,7 +18,7 @@ from warmroute.bench.rivals import POLICIES
 from warmroute.bench.scenario import Scenario, find_traffic
 from warmroute.bench.search import fewest_workers, highest_speed
 from warmroute.cli.grammar import UsageError
-from warmroute.cli.result_files import check_plot, writing
+from warmroute.cli.result_files import check_new, check_plot, writing
 from warmroute.cli.terminal import printable, say
 from warmroute.engines.sim.rate_flags import RATE_FLAGS, read_rates
 from warmroute.engines.sim.scheduler import Hardware
@@ -67,6 +67,7 @@ def _check(arguments: argparse.Namespace) -> None:
         arguments.search = arguments.search or "load"
     if arguments.plot:
         check_plot(arguments.plot)
+        check_new(arguments.plot, may_overwrite=arguments.overwrite)
 
 
 def _scenario(arguments: argparse.Namespace) -> Scenario:

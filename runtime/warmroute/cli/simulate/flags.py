@@ -33,6 +33,7 @@ def add_simulate(command: Parser) -> None:
     )
     command.switch("--json", help="print JSON, not a table")
     command.flag("--plot", help="draw the results in a .png, .svg or .pdf file", type=Path, metavar="FILE")
+    command.switch("--overwrite", help="let --plot replace a file")
     command.flag("--worker-speeds", help="for mixed GPUs: workers take these speeds in turn", **several)
     command.flag("--cache-tokens", help="a worker's KV cache", default=str(Hardware.cache_tokens), **whole)
     command.flag("--block-size", help="smaller blocks take longer to simulate", default="64", **whole)

@@ -8,6 +8,8 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn
 
+import msgspec
+
 from warmroute.engines.chat_flags import read_chat_flags
 from warmroute.engines.chunks import Chunk
 from warmroute.engines.engine import Engine, EngineDiedError, EngineOutput, EngineSettings, Publish
@@ -24,7 +26,7 @@ from warmroute.engines.server.bodies import (
 from warmroute.engines.server.client import KEY_VARIABLE, SILENCE_S, ServerClient, StatusError
 from warmroute.engines.server.event_source import EventSource, endpoint, find_event_source
 from warmroute.engines.server.old_prefixes import OldPrefixes
-from warmroute.engines.server.survey import survey, wait_for_model
+from warmroute.engines.server.survey import ignored_parameters, survey, wait_for_model
 from warmroute.engines.server.traffic import Reading, Traffic, read_metrics
 from warmroute.engines.vllm.events import follow_events
 from warmroute.protocol.cache import EngineInfo
@@ -62,13 +64,15 @@ class ServerEngine(Engine):
             model = await wait_for_model(client, settings)
             files = None if settings.model == model.id else settings.model
             found = await survey(client, model, files, flags.revision, self._chat_flags)
+            self._ignored = await ignored_parameters(client, model)
             given = flags.kv_events_endpoint and EventSource(flags.kv_events_endpoint, flags.kv_events_replay_endpoint)
             # With no tokenizer, there would be no token ids to look up.
             self._events = await find_event_source(client, given) if found.card.tokenizer_json else None
             reading = await self._read_metrics()
         if reading is None:
             _log.warning("the server's /metrics lacks vLLM's series, so its other clients and its KV usage are unseen")
-        self.model_name, self.card = model.id, found.card
+        self.model_name = model.id
+        self.card = msgspec.structs.replace(found.card, takes_cache_salt="cache_salt" not in self._ignored)
         self._passes_chats = found.passes_chats or flags.pass_chats
         self._has_metrics = reading is not None
         reading = reading or _UNKNOWN
@@ -83,6 +87,7 @@ class ServerEngine(Engine):
         )
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[EngineOutput, None]:
+        self._refuse_ignored(request)
         model, last = {"model": self.model_name}, None
         with self._counted(request):
             if scoring := request.prompt_scoring:
@@ -110,6 +115,12 @@ class ServerEngine(Engine):
             raise RequestError("the server's answer has no finish reason: see its log", fault=Fault.ENGINE)
         yield last
 
+    def _refuse_ignored(self, request: TokenRequest) -> None:
+        for name in sorted(self._ignored):
+            if completion_body(request).get(name) not in (None, [], -1):
+                param = request.constraint.param if request.constraint and name == "structured_outputs" else name
+                raise RequestError(f"the server's vLLM is too old for {param}: leave it out", param=param)
+
     async def _explain_abort(self) -> NoReturn:
         """A server aborts its requests when it shuts down, but also when its operator pauses it or aborts one."""
         await asyncio.sleep(_SHUTDOWN_S)
@@ -120,6 +131,7 @@ class ServerEngine(Engine):
         return None if not self._passes_chats and is_plain(request) else self._pass_chat(request)
 
     async def _pass_chat(self, request: TokenRequest) -> AsyncGenerator[Chunk, None]:
+        self._refuse_ignored(request)
         body = chat_body(request) | {"model": self.model_name}
         with self._counted(request):
             async with aclosing(self._client.stream("/v1/chat/completions", body, Chunk)) as chunks:

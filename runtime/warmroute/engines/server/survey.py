@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -40,6 +41,10 @@ _REBUILT = [
     {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
     {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first", "split": False},
 ]
+
+
+# vLLM ignores a parameter that it does not know, and its older releases lack these.
+_NEWER_PARAMETERS = ("allowed_token_ids", "bad_words", "cache_salt", "structured_outputs", "thinking_token_budget")
 
 
 class ListedModel(msgspec.Struct, frozen=True):
@@ -126,6 +131,17 @@ async def survey(
     if has_parser := await probe.has_reasoning_parser():
         _log.info("%s", _passing("has a reasoning parser"))
     return Survey(card, has_parser)
+
+
+async def ignored_parameters(client: ServerClient, model: ListedModel) -> frozenset[str]:
+    """A server that knows a parameter refuses a value of the wrong type."""
+    ignored = set()
+    for name in _NEWER_PARAMETERS:
+        with suppress(StatusError):
+            body = {"model": model.id, "prompt": "Hi", "max_tokens": 1, name: [[]]}
+            await client.post("/v1/completions", body, CompletionChunk)
+            ignored.add(name)
+    return frozenset(ignored)
 
 
 def _pipelines(tokenizer_json: str) -> Iterator[str]:
