@@ -90,7 +90,7 @@ _LOADS = {
     "130,000 objects, pretty-printed": _posts(
         3, "/v1/chat/completions", lambda: _CHAT | {"metadata": [{"a": 1}] * 130_000}, indent=1
     ),
-    "2 million token ids": _posts(3, "/v1/completions", lambda: {"prompt": [12345] * 2_000_000}),
+    "A million token ids": _posts(3, "/v1/completions", lambda: {"prompt": [12345] * 1_050_000}),
     "`/tokenize` of 4 million emoji": _posts(1, "/tokenize", lambda: {"prompt": "🌞" * 4_000_000}, ensure_ascii=False),
     "30 `/tokenize` of 4 MB": _posts(30, "/tokenize", lambda: {"prompt": _PROSE * 78_000}),
     "12 prompts of 16 MB": _posts(12, "/v1/completions", lambda: {"prompt": _PROSE * 310_000}),
@@ -137,7 +137,7 @@ def _measure(processes, file, name):
     psutil.Process(load.popen.pid).nice(10)
     pause_s = asyncio.run(_longest_pause_s(url, load))
     peak = int(Path(f"/proc/{frontend.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
-    time.sleep(1)
+    time.sleep(2)
     sizes = [f"{size / 1e6:.0f}" for size in (idle, peak, frontend.memory_info().rss)]
     print(name, load.stdout.strip() or load.stderr, f"{pause_s * 1e3:.0f}", *sizes, sep=" | ", flush=True)
     up.kill()

@@ -55,11 +55,12 @@ class OwnCluster(Kubernetes):
             processes.start(*self.prefix, *relay, env=self.env, pass_fds=[listener.fileno()])
             return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
-    def vllm_spec(self, request):
+    def vllm_spec(self, request, layout=None):
         """The stand-in base image has no vLLM and the cluster no network, so vLLM and the model are mounted."""
+        model = request.getfixturevalue("tiny_layouts") / layout if layout else request.getfixturevalue("model_folder")
         mounts = {
             "vllm": request.getfixturevalue("engine_environment") / f"lib/python{PYTHON_VERSION}/site-packages",
-            "model": request.getfixturevalue("model_folder"),
+            "model": model,
         }
         pod = {
             "volumes": [{"name": name, "hostPath": {"path": str(path)}} for name, path in mounts.items()],
@@ -83,7 +84,8 @@ class NamedCluster(Kubernetes):
         command = self.command("kubectl", "port-forward", "-n", namespace, f"service/{service}", f":{port}")
         return "http://" + processes.start(*command, env=self.env).wait_for(r"127\.0\.0\.1:\d+")[0]
 
-    def vllm_spec(self, request):
+    def vllm_spec(self, request, layout=None):
+        """It serves the one small model, whatever the layout."""
         nodes = self.get("nodes")["items"]
         gpus = sum(int(node["status"]["allocatable"].get("nvidia.com/gpu", 0)) for node in nodes)
         require(gpus >= 2, f"two vLLM workers need two GPUs, and this cluster has {gpus}", hardware=True)

@@ -1,28 +1,51 @@
 """The main job: built images, `helm install`, `kubectl apply`, and real pods."""
 
+import json
+import re
+import shlex
+from pathlib import Path
+
 import pytest
+import yaml
 
 from e2e.harness.api import client, samples, stream_chat, user
-from e2e.harness.host import run, wait_until
+from e2e.harness.host import ROOT, require_programs, run, wait_until
 from e2e.pods import SYSTEM
 
 pytestmark = pytest.mark.heavy
 
 
-@pytest.fixture
-def vllm_spec(request, cluster):
-    return cluster.vllm_spec(request)
+def test_the_readmes_example_wakes_and_answers_the_openai_sdk_and_java(request, cluster, namespace, connect):
+    """Its model is too large for a test, so a small one answers under its name."""
+    require_programs("java", "javac")
+    (example,) = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
+    assert example == yaml.safe_load((ROOT / "examples/autoscaling.yaml").read_text())
+    spec, small = example["spec"], cluster.vllm_spec(request)
+    name = spec["model"]
+    spec |= small | {"servedModelName": name, "engineArgs": [*spec["engineArgs"], *small["engineArgs"]]}
+    cluster.apply(namespace, example)
+    url = connect("chat", workers=0)
+    chat = {"model": name, "messages": [user("What is the capital of France?")], "temperature": 0, "max_tokens": 12}
+
+    answer = client(url).with_options(timeout=600).chat.completions.create(**chat).choices[0].message.content
+    by_java = run("java", Path(__file__).with_name("Ask.java"), f"{url}/v1/chat/completions", json.dumps(chat))
+
+    assert "Paris" in answer
+    assert "Paris" in json.loads(by_java)["choices"][0]["message"]["content"]
+    assert cluster.get("-n", namespace, "llmd/chat")["status"]["lastScale"]["to"] == 1
 
 
-def test_two_vllm_workers_answer_through_the_kv_router(cluster, vllm_spec, namespace, serve, processes, tools):
-    """The resource is named vllm, whose Service would give the pods a VLLM_PORT."""
-    url = serve("vllm", servedModelName="chat", replicas=2, **vllm_spec)
+def test_a_hybrid_models_second_turn_goes_to_the_worker_that_holds_its_first(
+    request, cluster, namespace, serve, processes, tools
+):
+    """The resource is named vllm, whose Service would give the pods a VLLM_PORT. Its flags are a pasted line."""
+    spec = cluster.vllm_spec(request, layout="gemma3")
+    flags = ["--host", "0.0.0.0", "--port", "8000", "--served-model-name", "one", "two", *spec["engineArgs"]]
+    spec["engineArgs"] = [shlex.join(["vllm", "serve", spec["model"], *flags])]
+    url = serve("vllm", servedModelName="chat", replicas=2, **spec)
     resource = cluster.get("-n", namespace, "llmd", "vllm")
     assert resource["status"]["readyReplicas"] == 2
-    assert [model.id for model in client(url).models.list()] == ["chat"]
-
-    answer, _, _ = stream_chat(url, "chat", [user("What is the capital of France?")], temperature=0, max_tokens=12)
-    assert "Paris" in answer
+    assert {model.id for model in client(url).models.list()} == {"chat", "one", "two"}
 
     etcd = cluster.forward(processes, SYSTEM, "warmroute-etcd", 2379)
     prefix = f"/warmroute/{resource['metadata']['uid']}/"

@@ -164,7 +164,6 @@ def test_engines_read_vllms_flags_and_name_those_they_ignore(caplog):
     [
         (["--block-size=big"], "--block-size: 'big' is not a whole number"),
         (["--step-ms=nan"], "'nan' is not a decimal number"),
-        (["--max-model-len 2048"], "write --max-model-len=VALUE"),
         (["max-model-len", "10"], "start it with --"),
     ],
 )

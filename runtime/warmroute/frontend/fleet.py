@@ -29,6 +29,7 @@ from warmroute.spec.models import Policy
 # Short, since a connection that was opened into a network fault may never wake.
 _CONNECT_TIMEOUT_S = 5
 _CARD_TIMEOUT_S = 30
+_TRIM_CHECK_S = 1
 # Failed attempts before a warning. A worker that was lost has had one, and stays listed until its lease ends.
 _UNREPORTED_ATTEMPTS = 2
 _UNREPORTED_ATTEMPTS_AFTER_LOSS = 12
@@ -95,6 +96,7 @@ class Fleet:
     async def run(self, listings: AsyncIterator[Sequence[ModelRecord]]) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_for_silence())
+            tasks.create_task(self._trim_after_bursts())
             async for records in listings:
                 self._listed = {record.worker_id for record in records}
                 for record in records:
@@ -111,6 +113,12 @@ class Fleet:
             for model in self.models.values():
                 for revision in model.revisions.values():
                     revision.dispatcher.ping()
+
+    async def _trim_after_bursts(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_CHECK_S)
+            if self.memory.has_shrunk():
+                await asyncio.to_thread(give_back_memory)
 
     async def _follow(self, model: ServedModel, record: ModelRecord) -> None:
         """A key that goes missing may be etcd's fault, so it does not end a connection that works."""

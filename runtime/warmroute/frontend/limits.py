@@ -15,8 +15,8 @@ MAX_TOOLS_CHARS = 2 << 20
 MAX_TOP_LOGPROBS = 1024
 # Logprobs of one request that its client has yet to read. Writing so many holds up every stream for about 50 ms.
 MAX_HELD_SCORES = 1 << 19
-# Twice a prompt of a million token ids. Parsing holds up every stream, for about 50 ms a million.
-MAX_JSON_VALUES = 2 << 20
+# Room for a prompt of a million token ids. Parsing that holds up every stream for most of a tenth of a second.
+MAX_JSON_VALUES = 1_100_000
 # Objects and arrays take ten times as long, and strings, keys among them, five times.
 MAX_JSON_CONTAINERS = 1 << 17
 MAX_JSON_STRINGS = 1 << 19

@@ -4,7 +4,7 @@ from collections import Counter
 
 from warmroute.protocol.errors import Fault, RequestError
 
-# Measured with benchmarks/live/request_sizes.py. A body is held as it came, parsed, and as a prompt for a worker.
+# Measured with benchmarks/live/rough_clients.py. A body is held as it came, parsed, and as a prompt for a worker.
 BYTES_PER_BODY_BYTE = 4
 # A parsed number or short string, and its place in a list.
 BYTES_PER_JSON_VALUE = 64
@@ -24,8 +24,16 @@ class MemoryBudget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.held_bytes = 0
+        self.peak_bytes = 0
         self.large_bytes = 0
         self.by_caller: Counter[str] = Counter()
+
+    def has_shrunk(self) -> bool:
+        """Whether requests have given back much, since this last returned True."""
+        has_shrunk = self.peak_bytes > 2 * self.held_bytes + _LARGE_BYTES
+        if has_shrunk:
+            self.peak_bytes = self.held_bytes
+        return has_shrunk
 
     def reservation(self, caller_id: str) -> "Reservation":
         return Reservation(self, caller_id)
@@ -71,6 +79,7 @@ class Reservation:
         self._held_bytes += size
         budget.large_bytes += self._large_bytes
         budget.held_bytes += size
+        budget.peak_bytes = max(budget.peak_bytes, budget.held_bytes)
         budget.by_caller[self._caller_id] += size
         if not budget.by_caller[self._caller_id]:
             del budget.by_caller[self._caller_id]

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from warmroute.frontend.memory import give_back_memory
-
 _T = TypeVar("_T")
 # Work on less than this holds up the streams for a few milliseconds at worst, and a thread would add to its cost.
 _INLINE_BYTES = 8 << 10
@@ -30,10 +28,5 @@ async def sized_call(
     """`is_bulk` marks work for which no GPU waits, such as that of /tokenize."""
     if body_bytes <= (inline_bytes or _INLINE_BYTES):
         return work()
-    is_large = body_bytes > _LARGE_BYTES
-    threads = _BULK if is_bulk else _LARGE if is_large else _ORDINARY
-    try:
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
-    finally:
-        if is_large:
-            threads.submit(give_back_memory)
+    threads = _BULK if is_bulk else _LARGE if body_bytes > _LARGE_BYTES else _ORDINARY
+    return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -1,5 +1,6 @@
 """What a client asks for, whichever API it came through."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -70,4 +71,7 @@ def for_model(request: TokenRequest, card: ModelCard, *, param: str) -> TokenReq
         max_tokens=min(request.stopping.max_tokens, card.max_output_tokens or card.context_tokens),
         stop=request.stopping.stop + card.stop,
     )
-    return replace(request, stopping=fit_context(stopping, len(request.token_ids), card.context_tokens, param=param))
+    stopping = fit_context(stopping, len(request.token_ids), card.context_tokens, param=param)
+    # It is kept for as long as the request is open, and a list would take nine times the memory.
+    token_ids = array("I", request.token_ids) if isinstance(request.token_ids, list) else request.token_ids
+    return replace(request, token_ids=token_ids, stopping=stopping)

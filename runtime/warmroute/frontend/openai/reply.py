@@ -40,8 +40,15 @@ async def whole_answer(request: Request, exchange: Exchange, answer_format: Form
     with closing(exchange):
         worker_id = await exchange.start()
     pieces = exchange.whole()
-    answer = await sized_call(_scored_bytes(pieces), lambda: encode(answer_format.whole(pieces)))
+    answer = await sized_call(_scored_bytes(pieces), lambda: _encode_by_choice(answer_format.whole(pieces)))
     return json_response(request, Raw(answer), headers={WORKER_HEADER: worker_id})
+
+
+def _encode_by_choice(answer: Any) -> bytes:
+    """The encoder holds the GIL, so with many logprobs the streams get a turn after each choice."""
+    for index, choice in enumerate(answer.choices):
+        answer.choices[index] = Raw(encode(choice))
+    return encode(answer)
 
 
 class _EventStream:

@@ -5,16 +5,16 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, closing
-from functools import cache, partial
+from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import grpc
 
 from warmroute.frontend.api_keys import ApiKeys
-from warmroute.frontend.caller import Arrival
+from warmroute.frontend.caller import Arrival, Caller
 from warmroute.frontend.fleet import Fleet
-from warmroute.frontend.memory_budget import BYTES_PER_BODY_BYTE
+from warmroute.frontend.memory_budget import BYTES_PER_BODY_BYTE, Reservation
 from warmroute.frontend.offload import sized_call
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.request_metrics import CLIENT_LEFT
@@ -37,8 +37,8 @@ _log = logging.getLogger(__name__)
 _Method = Callable[[Call, ServedModel, Message, Arrival], Awaitable[None]]
 # One connection can carry any number of calls, so each counts against the memory. This is what gRPC may buffer for one.
 _CALL_BYTES = 96 << 10
-_READS_AT_ONCE = 4
-_READ_TURN_S = 0.5
+_READS_AT_ONCE = 2
+_READ_TURN_S = 0.25
 
 
 class GenerationService:
@@ -48,7 +48,7 @@ class GenerationService:
         self._fleet = fleet
         self._api_keys = api_keys
         self._seedless: WeakSet[PromptEncoder] = WeakSet()
-        self._read_turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._read_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def handler(self) -> Any:
         methods: dict[str, _Method] = {
@@ -96,7 +96,7 @@ class GenerationService:
         caller = self._api_keys.check(call.authorization, call.peer)
         with closing(self._fleet.memory.reservation(caller.id)) as memory:
             memory.take(_CALL_BYTES)
-            raw = await self._read(call)
+            raw = await self._read(call, caller, memory)
             size = len(raw)
             memory.take(size * BYTES_PER_BODY_BYTE)
             request = await sized_call(size, partial(parse_request, name, raw, limits.choices))
@@ -105,17 +105,25 @@ class GenerationService:
             call.model_name = model.name
             await method(call, model, request, Arrival(call.id, caller, size, memory))
 
-    async def _read(self, call: Call) -> bytes:
-        """gRPC tells a message's size only once it holds all of it. So only a few are read at once, and flow control
-        keeps the others with their clients. A slow client soon loses its turn, but not its call."""
-        await self._read_turns.acquire()
-        give_up_turn = cache(self._read_turns.release)
-        timer = asyncio.get_running_loop().call_later(_READ_TURN_S, give_up_turn)
+    async def _read(self, call: Call, caller: Caller, memory: Reservation) -> bytes:
+        """gRPC tells a message's size only once it holds all of it.
+
+        So each caller's messages are read in turn, while flow control keeps the others with their clients. One that is
+        slow to arrive loses its turn, and until it is here counts as the largest that there can be.
+        """
+        reading, largest_bytes = None, self._fleet.limits.body_bytes
         try:
-            return await call.read()
+            async with self._read_turns.setdefault(caller.id, asyncio.Semaphore(_READS_AT_ONCE)):
+                reading = asyncio.create_task(call.read())
+                await asyncio.wait([reading], timeout=_READ_TURN_S)
+            if not reading.done():
+                memory.take(largest_bytes)
+                await asyncio.wait([reading])
+                memory.give_back(largest_bytes)
+            return reading.result()
         finally:
-            timer.cancel()
-            give_up_turn()
+            if reading:
+                reading.cancel()
 
     def _find_model(self, model_id: str) -> ServedModel:
         # TGIS serves one model under any id, so its clients send placeholders. Where another model could join the pool,
