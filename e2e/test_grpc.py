@@ -49,7 +49,8 @@ def test_run_stops_at_once_on_sigint(processes, is_draining):
         with pytest.raises(grpc.RpcError) as caught:
             list(stream)
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert re.findall("Traceback|WARNING|ERROR", server.stderr) == []
+    (warning,) = re.findall("(?:Traceback|WARNING|ERROR).*", server.stderr)
+    assert "cuts off 1 requests" in warning
 
 
 def test_up_serves_the_port_of_its_file_and_again_after_the_frontend_dies(processes, tmp_path):

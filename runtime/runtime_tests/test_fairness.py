@@ -1,6 +1,7 @@
 """No client takes the queue, the memory or the threads from the others, and priority holds across frontends."""
 
 import asyncio
+import socket
 import threading
 
 import pytest
@@ -101,6 +102,22 @@ async def test_uploads_that_stall_are_bounded_together_and_keep_no_small_request
         for _, writer in connections:
             writer.close()
         await until(lambda: not stack.fleet.memory.held_bytes)
+
+
+async def test_an_answer_counts_against_the_memory_until_its_client_has_read_it(stack):
+    await stack.add_worker(sim())
+    body = b'{"prompt": "%b", "return_token_strs": true}' % (b"x" * 1_000_000)
+    with socket.socket() as unread:
+        unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        unread.connect(("127.0.0.1", stack.client.base_url.port))
+        await asyncio.to_thread(
+            unread.sendall, b"POST /tokenize HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+
+        await until(lambda: stack.fleet.memory.held_bytes > 10 * MIB)
+        assert (await stack.client.post("/tokenize", content=body)).json()["count"] == 1_000_000
+        assert stack.fleet.memory.held_bytes > 10 * MIB
+    await until(lambda: not stack.fleet.memory.held_bytes)
 
 
 def test_one_caller_cannot_take_all_of_the_memory():

@@ -1,6 +1,8 @@
 """Queueing, with several workers behind a frontend."""
 
 import asyncio
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -108,3 +110,16 @@ async def test_the_demand_report_has_the_queue_the_totals_and_each_workers_load(
         assert demand == {"queued": 1, "arrived": 5, "completed": 1, "workers": workers}
         engine.feed(None, None, None)
         await asyncio.gather(*requests)
+
+
+async def test_the_index_of_a_worker_that_has_gone_is_freed_without_waiting_for_the_garbage_collector(stack):
+    worker = await stack.add_worker(sim())
+    await stack.complete("x" * 1000)
+    index = weakref.ref(stack.connected()[worker.id].index)
+
+    gc.disable()
+    try:
+        await stack.kill(worker)
+        await until(lambda: index() is None)
+    finally:
+        gc.enable()

@@ -68,6 +68,7 @@ class Dispatcher:
         for stream in streams:
             self._unplace(stream)
         del self.router.workers[worker.id], self._links[worker.id]
+        worker.forget_cache()
         for stream in streams:
             fate = judge(
                 stream,

@@ -63,6 +63,10 @@ class Reservation:
             message = "the frontend holds as many large requests as it has memory for: try again shortly"
             raise RequestError(message, fault=Fault.QUEUE_FULL, retry_after_s=_RETRY_AFTER_S)
 
+    def hold(self, size: int) -> None:
+        """For memory that is in use already. It is never refused, but it can keep later requests out."""
+        self._add(size)
+
     def give_back(self, size: int) -> None:
         self._add(-min(size, self._held_bytes))
 

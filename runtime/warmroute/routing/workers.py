@@ -100,6 +100,10 @@ class WorkerState:
         elif self.audit.is_trusted and not was_trusted:
             _log.info("worker %s finds what is predicted again", self.id)
 
+    def forget_cache(self) -> None:
+        """For a worker that has gone. Cycles can keep this object until a full garbage collection, which is rare."""
+        self.index, self.guessed_index = PrefixIndex(self.engine), PredictedIndex(self.engine)
+
     def take_resync(self) -> bool:
         """Whether to ask the worker for a snapshot now."""
         wanted, self._wants_snapshot = self._wants_snapshot, False

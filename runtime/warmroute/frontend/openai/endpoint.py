@@ -16,6 +16,9 @@ from warmroute.protocol.incidents import Incident, report_exception
 
 # The name, in a request's ASGI scope, of the model that it has turned out to be for.
 MODEL_KEY = "warmroute.model"
+# And of its reservation of memory, which lasts until its answer has been sent.
+MEMORY_KEY = "warmroute.memory"
+_SLICE_BYTES = 64 << 10
 # It returns a response, or the status of a stream that it has sent itself.
 Answer = Callable[[Request, Send], Awaitable[Response | int]]
 
@@ -39,6 +42,8 @@ class Endpoint:
             if not outlet.is_closed or task.uncancel():
                 raise
         finally:
+            if memory := scope.get(MEMORY_KEY):
+                memory.close()
             outlet.on_close, duration_s = None, time.monotonic() - started_at
             self._metrics.observe(
                 model=scope.get(MODEL_KEY, ""), route=self._route, status=status, duration_s=duration_s
@@ -57,8 +62,20 @@ class Endpoint:
                 response.headers["connection"] = "close"
         if isinstance(response, int):
             return response
-        await response(request.scope, request.receive, send)
+        if len(response.body) > _SLICE_BYTES and (memory := request.scope.get(MEMORY_KEY)):
+            memory.hold(len(response.body))
+            await _send_in_slices(response, send)
+        else:
+            await response(request.scope, request.receive, send)
         return response.status_code
+
+
+async def _send_in_slices(response: Response, send: Send) -> None:
+    """Each waits for the client to read. Otherwise the socket's buffer would take all of it, uncounted."""
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    for start in range(0, size := len(response.body), _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        await send({"type": "http.response.body", "body": response.body[start:end], "more_body": end < size})
 
 
 def as_request_error(request: Request, error: Exception) -> RequestError:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cache, partial
 from typing import Any
 
@@ -18,12 +17,13 @@ from warmroute.frontend.api_keys import ApiKeys
 from warmroute.frontend.caller import Arrival, Caller
 from warmroute.frontend.exchange import Exchange
 from warmroute.frontend.fleet import Fleet
+from warmroute.frontend.memory_budget import Reservation
 from warmroute.frontend.openai import replies
 from warmroute.frontend.openai.chat_body import ChatBody
 from warmroute.frontend.openai.chat_format import ChatFormat
 from warmroute.frontend.openai.completion_body import CompletionBody
 from warmroute.frontend.openai.completion_format import CompletionFormat
-from warmroute.frontend.openai.endpoint import MODEL_KEY, Answer, Endpoint, as_request_error
+from warmroute.frontend.openai.endpoint import MEMORY_KEY, MODEL_KEY, Answer, Endpoint, as_request_error
 from warmroute.frontend.openai.formats import Format
 from warmroute.frontend.openai.generation_body import GenerationBody
 from warmroute.frontend.openai.reply import streamed_answer, whole_answer
@@ -76,23 +76,21 @@ class _Answers:
     async def _generate(
         self, body_type: type[GenerationBody], format_type: type[Format[Any]], request: Request, send: Send
     ) -> Response | int:
-        caller = self._caller(request)
-        with closing(self._fleet.memory.reservation(caller.id)) as memory:
-            body, size = await read_body(request, body_type, self._fleet.limits, memory)
-            arrival = Arrival(request_id(request, body.request_id), caller, size, memory)
-            model = self._find_model(request, body.model)
-            exchange = Exchange(model, body, arrival)
-            answer_format = format_type(body, exchange, model.name, arrival.request_id)
-            if body.stream:
-                return await streamed_answer(request, exchange, answer_format, send)
-            return await whole_answer(request, exchange, answer_format)
+        caller, memory = self._admit(request)
+        body, size = await read_body(request, body_type, self._fleet.limits, memory)
+        arrival = Arrival(request_id(request, body.request_id), caller, size, memory)
+        model = self._find_model(request, body.model)
+        exchange = Exchange(model, body, arrival)
+        answer_format = format_type(body, exchange, model.name, arrival.request_id)
+        if body.stream:
+            return await streamed_answer(request, exchange, answer_format, send)
+        return await whole_answer(request, exchange, answer_format)
 
     async def _convert(self, body_type: type[TokenizeBody | DetokenizeBody], request: Request, send: Send) -> Response:
-        caller = self._caller(request)
-        with closing(self._fleet.memory.reservation(caller.id)) as memory:
-            body, size = await read_body(request, body_type, self._fleet.limits, memory)
-            model = self._find_model(request, body.model)
-            return json_response(request, await body.answer(model, Arrival(request_id(request), caller, size, memory)))
+        caller, memory = self._admit(request)
+        body, size = await read_body(request, body_type, self._fleet.limits, memory)
+        model = self._find_model(request, body.model)
+        return json_response(request, await body.answer(model, Arrival(request_id(request), caller, size, memory)))
 
     async def _models(self, request: Request, send: Send) -> Response:
         self._caller(request)
@@ -119,6 +117,11 @@ class _Answers:
 
     def _caller(self, request: Request) -> Caller:
         return self._api_keys.check(header(request, "authorization"), request.client.host if request.client else "")
+
+    def _admit(self, request: Request) -> tuple[Caller, Reservation]:
+        caller = self._caller(request)
+        memory = request.scope[MEMORY_KEY] = self._fleet.memory.reservation(caller.id)
+        return caller, memory
 
     def _find_model(self, request: Request, name: str | None) -> ServedModel:
         model = self._fleet.find_model(name)
