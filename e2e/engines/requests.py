@@ -127,7 +127,7 @@ REFUSED = {
     "no messages": {"messages": None},
     "a token beyond the vocabulary": {"prompt": [10**6]},
     "a temperature of 3": {**COUNT, "temperature": 3},
-    "a top_p of 0": {**COUNT, "top_p": 0},
+    "a top_p of 2": {**COUNT, "top_p": 2},
     "too many logprobs": {**COLOUR, "logprobs": True, "top_logprobs": 21},
     "top_logprobs without logprobs": {**COLOUR, "top_logprobs": 2},
     "a cut beyond the context": {**COUNT, "truncate_prompt_tokens": 5000},

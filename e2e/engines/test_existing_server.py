@@ -3,6 +3,7 @@
 import shlex
 import socket
 import sys
+import tempfile
 
 import httpx
 import openai
@@ -49,6 +50,8 @@ class Fleet:
         self.server_url = f"http://127.0.0.1:{self.port}"
         self.ours = run_documented(processes, "in=http out=http", self.server_url)
         (command,) = documented(PAGE, "vllm serve")
+        self._sockets = tempfile.TemporaryDirectory()
+        command = command.replace("/run/vllm", self._sockets.name)
         self.server = processes.start(
             python.with_name("vllm"),
             *(model_folder if word == "MODEL" else word for word in shlex.split(command)[1:]),

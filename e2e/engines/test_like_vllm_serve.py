@@ -59,7 +59,7 @@ class TestBesideVllmServe:
                 {**WEATHER, "tool_choice": "required", "response_format": {"type": "json_object"}, "max_tokens": 1},
                 [400, 200],
             ),
-            ({**COLOUR, "tools": [], "max_tokens": 1}, [200, 400]),
+            ({**COUNT, "top_p": 0, "max_tokens": 1}, [200, 400]),
             ({**COUNT, "n": 2, "max_tokens": 1}, [200, 400]),
             ({**COUNT, "stop": list("abcde"), "max_tokens": 1}, [200, 400]),
             ({**COUNT, "stream_options": {"include_usage": True}, "max_tokens": 1}, [200, 400]),

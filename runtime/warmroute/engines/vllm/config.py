@@ -73,6 +73,9 @@ def serve_config(model: str, name: str, words: Sequence[str], kv_events_config: 
         resolved = args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     # vLLM picks some models' parser by itself, and can be given one inside --structured-outputs-config.
     chat_flags = replace(chat_flags, reasoning_parser=resolved.structured_outputs_config.reasoning_parser or None)
+    if resolved.model_config.hf_config.model_type == "gpt_oss" and not chat_flags.tool_call_parser:
+        # `vllm serve` takes this model's chats with tools even without a parser, and then drops their calls.
+        chat_flags = replace(chat_flags, tool_call_parser="openai")
     return ServeConfig(parsed, args, resolved, chat_flags)
 
 

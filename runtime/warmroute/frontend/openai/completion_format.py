@@ -1,5 +1,6 @@
 """The answers of /v1/completions."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -26,6 +27,12 @@ class CompletionFormat(Format[CompletionBody]):
 
     def chunk(self, piece: Piece) -> Answer:
         return self._chunk([self._choice(piece)], self._usage_so_far(piece.index))
+
+    def _usage(self) -> replies.TokenUsage:
+        usage = super()._usage()
+        if self._body.is_echo_alone:
+            usage.completion_tokens, usage.total_tokens = 0, usage.prompt_tokens
+        return usage
 
     def _chunk(self, choices: list[replies.CompletionChoice], usage: replies.TokenUsage | UnsetType) -> Answer:
         return replies.Completion(self._id, "text_completion", self._created, self._model_name, choices, usage)
@@ -60,8 +67,15 @@ class CompletionFormat(Format[CompletionBody]):
             tokens=tokens,
             token_logprobs=[None if scores[0].logprob is None else logprob(scores[0]) for scores in places],
             top_logprobs=[
-                None if scores[0].logprob is None else {self._token(s): logprob(s) for s in scores[: top_tokens + 1]}
-                for scores in places
+                None if each[0].logprob is None else self._by_text(each[: top_tokens + 1]) for each in places
             ],
             text_offset=offsets,
         )
+
+    def _by_text(self, scores: Scores) -> dict[str, float]:
+        """Tokens that hold part of a character can have the same text. As in vLLM, the likeliest stands for them."""
+        logprobs: dict[str, float] = {}
+        for score in scores:
+            text = self._token(score)
+            logprobs[text] = max(logprob(score), logprobs.get(text, -math.inf))
+        return logprobs
