@@ -8,7 +8,7 @@ import pytest
 
 from runtime_tests.routers import fleet, place, prompt, report
 from runtime_tests.sockets import HEAD
-from runtime_tests.stack import Puppet, Stack, sim, text_of, until
+from runtime_tests.stack import Puppet, Stack, events, rest_of, sim, text_of, until
 from warmroute.frontend.memory_budget import MemoryBudget
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.protocol.errors import RequestError
@@ -50,6 +50,15 @@ async def test_the_least_urgent_request_gives_way_in_a_full_queue(has_worker):
         assert [(await each).status_code for each in (kept, first, urgent)] == [200] * 3
         if has_worker:
             cancel(running)
+
+
+async def test_a_request_that_would_not_fit_anyway_pushes_nobody_out():
+    async with Stack(queue_bytes=4 * MIB) as stack:
+        waiting = await queue(stack, {"user": "x" * 3 * MIB}, *[{"priority": 1}] * 5)
+
+        assert (await stack.complete(user="x" * 2 * MIB)).status_code == 429
+        assert stack.metric("queue_depth") == 6
+        cancel(*waiting)
 
 
 def test_the_time_to_try_again_follows_the_pace_of_the_queue():
@@ -122,13 +131,39 @@ async def test_an_answer_counts_against_the_memory_until_its_client_has_read_it(
 
 def test_one_caller_cannot_take_all_of_the_memory():
     budget = MemoryBudget(8 * MIB)
-    for _ in range(7):
+    for _ in range(6):
         budget.reservation("greedy").take(MIB)
 
     with pytest.raises(RequestError, match="memory"):
         budget.reservation("greedy").take(MIB)
-    budget.reservation("other").take(MIB)
+    budget.reservation("other").take(2 * MIB)
     assert budget.held_bytes == 8 * MIB
+
+
+def test_one_callers_large_requests_leave_room_for_anothers():
+    budget = MemoryBudget(512 * MIB)
+    with pytest.raises(RequestError):  # noqa: PT012
+        for _ in range(16):
+            budget.reservation("greedy").take(16 * MIB)
+
+    budget.reservation("other").take(64 * MIB)
+    assert budget.held_bytes == 256 * MIB
+
+
+async def test_an_echo_counts_once_for_each_choice():
+    async with Stack(memory_bytes=16 * MIB) as stack:
+        await stack.add_worker(sim("--max-model-len=200000"))
+        stack.fleet.memory.reservation("other").take(MIB)
+
+        assert (await stack.complete("x" * 100_000, n=120, echo=True, max_tokens=1)).status_code == 429
+
+
+async def test_a_stream_whose_logprobs_are_read_goes_on_while_the_memory_is_full(stack):
+    await stack.add_worker(sim("--step-ms=2"))
+    async with stack.stream(logprobs=1, max_tokens=50) as response:
+        stack.fleet.memory.reservation("other").hold(stack.fleet.memory.limit_bytes)
+
+        assert (await rest_of(events(response)))[-1] == "[DONE]"
 
 
 async def test_a_long_chat_does_not_wait_behind_calls_to_tokenize(stack, monkeypatch):

@@ -30,7 +30,7 @@ async def post(stack, content, headers=None):
         (gzip.compress(BODY.encode()[:9]) + gzip.compress(BODY.encode()[9:]), {"content-encoding": "GZip"}),
         (zlib.compress(BODY.encode()), {"content-encoding": "deflate"}),
         (gzip.compress(BODY.encode("utf-8-sig") + b" " * 3_000_000), GZIP),
-        (BODY.encode("utf-8-sig"), {}),
+        (BODY.encode("utf-8-sig"), {"content-encoding": "UTF-8"}),
         (BODY.encode("utf-16"), {"content-type": "text/plain"}),
     ],
     ids=["gzip", "gzip in parts", "deflate", "large", "a byte-order mark", "UTF-16"],

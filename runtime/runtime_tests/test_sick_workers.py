@@ -3,12 +3,14 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
-from runtime_tests.stack import Puppet, events, joined, rest_of, silence, text_of, until, worker_of
+from runtime_tests.stack import CARD, Puppet, events, joined, rest_of, silence, text_of, until, worker_of
 from warmroute.engines.engine import EngineOutput
 from warmroute.frontend import contact
 from warmroute.frontend.openai.completion_format import CompletionFormat
 from warmroute.frontend.stream import Stream
+from warmroute.protocol.errors import Fault, RequestError
 from warmroute.routing import health
 from warmroute.routing.health import Health
 from warmroute.worker import progress
@@ -17,14 +19,15 @@ from warmroute.worker import progress
 class Flaky(Puppet):
     """Fails every request while it is sick, and the prompt "poison" always."""
 
-    def __init__(self, *, is_sick=False):
-        super().__init__()
+    def __init__(self, *, is_sick=False, fault=Fault.ENGINE, **options):
+        super().__init__(**options)
+        self._fault = fault
         self.is_sick = is_sick
 
     async def generate(self, request):
         self.requests.append(request)
         if self.is_sick or bytes(request.token_ids) == b"poison":
-            raise RuntimeError("CUDA error")
+            raise RequestError("it failed", fault=self._fault)
         yield EngineOutput(list(b"fine"))
 
 
@@ -45,6 +48,60 @@ async def test_a_worker_that_fails_every_request_costs_no_client_anything_and_is
     (model,) = (await stack.client.get("/internal/v1/status")).json()["models"]
     assert sorted(worker["state"] for worker in model["workers"]) == ["serving", "serving", "set-aside"]
     assert len((await stack.client.get("/internal/v1/demand")).json()["workers"]) == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fault": Fault.UNAVAILABLE}, {"fault": Fault.QUEUE_FULL}, {"card": replace(CARD, source="a bad rollout")}],
+    ids=["503", "429", "alone in its revision"],
+)
+async def test_so_is_one_that_fails_in_another_way(stack, options):
+    sick = await stack.add_worker(Flaky(is_sick=True, **options))
+    healthy = await stack.add_worker(Flaky())
+
+    assert {worker_of(await stack.complete(f"{number} " * 30)) for number in range(50)} == {healthy.id}
+    assert is_set_aside(stack, sick)
+
+
+async def test_a_retry_that_waits_for_a_full_worker_does_not_hold_up_the_queue(stack):
+    await stack.add_worker(full := Puppet(b".", max_running=1))
+    async with stack.stream():
+        idle = await stack.add_worker(Flaky())
+        retried = asyncio.create_task(stack.complete("poison"))
+        await until(lambda: stack.metric("stream_retries_total"))
+
+        assert worker_of(await stack.complete()) == idle.id
+    await until(lambda: len(full.requests) == 2)
+    full.feed(b"at last", None)
+    assert text_of(await retried) == "at last"
+
+
+async def test_a_stream_that_comes_back_is_not_confused_with_its_first_attempt_there(stack):
+    may_let_go = asyncio.Event()
+
+    class SlowToAbort(Puppet):
+        async def generate(self, request):
+            self.requests.append(request)
+            if len(self.requests) == 1:
+                try:
+                    await asyncio.Future()
+                finally:
+                    await may_let_go.wait()
+            may_let_go.set()
+            await asyncio.sleep(0.05)
+            yield EngineOutput(list(b"back"))
+
+    first = await stack.add_worker(engine := SlowToAbort())
+    request = asyncio.create_task(stack.complete())
+    await until(lambda: engine.requests)
+    second = await stack.add_worker(other := Puppet())
+    (revision,) = stack.model.revisions.values()
+    for _ in range(2):
+        revision.dispatcher.note_pause(stack.connected()[first.id])
+    await until(lambda: other.requests)
+    await stack.kill(second)
+
+    assert text_of(await request) == "back"
 
 
 async def test_a_worker_that_has_recovered_passes_its_trial(stack, monkeypatch):

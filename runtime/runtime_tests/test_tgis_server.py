@@ -219,7 +219,7 @@ async def test_draining_finishes_open_calls_and_does_not_wait_for_a_health_watch
     assert (await refusal(stack.tgis.health()))[0] == "UNAVAILABLE"
 
 
-@pytest.mark.parametrize("limit", [{"queue_depth": 3}, {"memory_bytes": 400_000}], ids=str)
+@pytest.mark.parametrize("limit", [{"queue_depth": 3}, {"memory_bytes": 450_000}], ids=str)
 async def test_calls_past_a_limit_are_refused_and_counted(limit):
     async with GrpcStack(**limit) as stack:
         waiting = [await stack.tgis.start("Generate", HI) for _ in range(3)]

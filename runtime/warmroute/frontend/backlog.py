@@ -14,7 +14,6 @@ from warmroute.routing.placement import Placement
 from warmroute.routing.prefix import Prefix
 from warmroute.routing.router import Router
 from warmroute.routing.shedding import Shedder
-from warmroute.routing.waiting import Entry
 
 
 @dataclass(slots=True)
@@ -22,6 +21,15 @@ class _Wait:
     since: float
     body_bytes: int
     timer: asyncio.TimerHandle
+
+
+@dataclass(slots=True)
+class QueuedSize:
+    """What a request takes of the queue, and how urgent it is."""
+
+    choices: int
+    body_bytes: int
+    priority: float
 
 
 class Backlog:
@@ -103,10 +111,15 @@ class Backlog:
         """Until the requests that would go before one of this priority have been placed."""
         return self._shedder.expected_wait_s(self._router.queue.count_up_to(priority), time.monotonic())
 
-    def least_urgent(self, *, above: int) -> Entry[Stream] | None:
-        """The request that should give way to one of that priority. No part of it has been given to a worker."""
-        entries = self._router.queue.less_urgent_than(above)
-        return next((entry for entry in entries if not entry.ticket.client.has_begun), None)
+    def less_urgent(self, priority: int) -> dict[Client, QueuedSize]:
+        """The requests that could give way to one of that priority: no part of them has been given to a worker."""
+        sizes: dict[Client, QueuedSize] = {}
+        for entry in self._router.queue.less_urgent_than(priority):
+            if not (client := entry.ticket.client).has_begun:
+                size = sizes.setdefault(client, QueuedSize(0, 0, entry.priority))
+                size.choices += 1
+                size.body_bytes += self._waits[entry.ticket].body_bytes
+        return sizes
 
     def refuse(self, client: Client) -> None:
         error = self._on_shed(self.expected_wait_s())

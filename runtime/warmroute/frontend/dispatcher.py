@@ -8,6 +8,7 @@ from warmroute.frontend.backlog import Backlog
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.losses import KILLER_BAN_S, Fate, Killers, judge
 from warmroute.frontend.relay import relay
+from warmroute.frontend.sick_workers import WorkersFailedError, blame, report_set_aside
 from warmroute.frontend.stream import Stream
 from warmroute.frontend.tally import Tally
 from warmroute.protocol.channel import Channel
@@ -29,6 +30,8 @@ _RETRY_S = 0.05
 _PING_S = 1
 # What a stream that has lost its worker tells other frontends: the lowest priority that a client can have.
 _MOST_URGENT = -(2**63)
+# Another worker may well serve a request that has failed in one of these ways.
+_WORKERS_FAULTS = (Fault.ENGINE, Fault.UNAVAILABLE, Fault.QUEUE_FULL)
 
 
 class SupersededError(RequestError):
@@ -87,20 +90,23 @@ class Dispatcher:
         self.backlog.add(stream, prefix, priority, body_bytes, choice)
         self.dispatch()
         # Without a rise in urgency the next ping is soon enough, so a queue that comes and goes costs few frames.
-        top = self.router.queue.top_priority()
+        top = self._top_priority()
         if top is not None and (self._waiting_priority is None or top < self._waiting_priority):
             self.ping()
 
     def ping(self) -> None:
         """Call a few times a second. Tells the workers that we are alive, and how urgent our queue is."""
-        now, top = time.monotonic(), self.router.queue.top_priority()
-        priority = None if top is None else int(max(top, _MOST_URGENT))
+        now, priority = time.monotonic(), self._top_priority()
         has_changed = priority != self._waiting_priority
         if has_changed or now - self._pinged_at >= _PING_S:
             self._waiting_priority, self._pinged_at = priority, now
-            for link in self._links.values():
+            for worker_id, link in self._links.items():
                 if has_changed or link.streams or priority is not None:
-                    link.channel.send(Ping(priority))
+                    link.channel.send(Ping(self._top_priority(worker_id)))
+
+    def _top_priority(self, worker_id: str | None = None) -> int | None:
+        top = self.router.queue.top_priority(worker_id)
+        return None if top is None else int(max(top, _MOST_URGENT))
 
     def note_pause(self, worker: WorkerState) -> None:
         """The worker's whole process has fallen silent for a while."""
@@ -185,18 +191,20 @@ class Dispatcher:
     def _retry_or_fail(self, stream: Stream, worker: WorkerState, failure: Failure) -> None:
         """A worker is blamed only once another has done better, so no client can have healthy workers set aside."""
         self._unplace(stream)
-        if failure.fault is Fault.ENGINE:
-            worker.engine_failures += 1
-            if self._can_leave(stream, worker):
-                self._tally.retries.inc()
-                stream.accused, stream.failed_at_tokens = (*stream.accused, worker), len(stream.output_ids)
-                self._send_elsewhere(stream, worker)
-                return
-        stream.fail(RequestError(failure.message, fault=failure.fault, param=failure.param))
+        if failure.fault not in _WORKERS_FAULTS:
+            stream.fail(RequestError(failure.message, fault=failure.fault, param=failure.param))
+            return
+        worker.engine_failures += 1
+        stream.accused, stream.failed_at_tokens = (*stream.accused, worker), len(stream.output_ids)
+        if self._can_leave(stream, worker):
+            self._tally.retries.inc()
+            self._send_elsewhere(stream, worker)
+        else:
+            stream.fail(WorkersFailedError(failure, stream.accused))
 
     def _evacuate(self, worker: WorkerState, news: str | None) -> None:
         if news:
-            self._report_set_aside(worker, news)
+            report_set_aside(worker, news)
         for stream in list(self._links[worker.id].streams.values()):
             if self._can_leave(stream, worker):
                 self._withdraw(stream)
@@ -219,18 +227,6 @@ class Dispatcher:
             stream.first_worker_id = None
         self.backlog.put_back(stream)
 
-    def _blame_accused(self, stream: Stream, now: float) -> None:
-        for worker in stream.accused:
-            was_set_aside = worker.health.is_set_aside
-            worker.health.note_failure(now)
-            if worker.health.is_set_aside and not was_set_aside:
-                self._report_set_aside(worker, "its engine fails requests that other workers serve")
-        stream.accused = ()
-
-    def _report_set_aside(self, worker: WorkerState, reason: str) -> None:
-        message = "worker {worker} is set aside, since {reason}: it gets a trial request now and then"
-        report(Incident.WORKER_SET_ASIDE, message, worker=worker.id, reason=reason)
-
     def _fail_internally(self, stream: Stream, error: Exception) -> None:
         message = "request {request} failed in the frontend"
         report_exception(Incident.INTERNAL_ERROR, message, error, request=stream.client.request_id)
@@ -252,7 +248,8 @@ class Dispatcher:
             stream.last_output_at = now
         stream.add(delta)
         if stream.accused and (delta.finish_reason or len(stream.output_ids) > stream.failed_at_tokens):
-            self._blame_accused(stream, now)
+            blame(stream.accused, now)
+            stream.accused = ()
         if delta.finish_reason:
             self._note_success(placement.worker, now)
             latency_s = now - stream.client.arrived_at

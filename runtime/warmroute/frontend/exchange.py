@@ -11,8 +11,10 @@ from warmroute.frontend.offload import QUICK_TOKENIZER_BYTES, sized_call
 from warmroute.frontend.order import Order, Prompt, checked_prompts
 from warmroute.frontend.prompts import PromptEncoder
 from warmroute.frontend.served_model import ServedModel
+from warmroute.frontend.sick_workers import WorkersFailedError, blame
 from warmroute.frontend.stream import Client, Piece, Stream
 from warmroute.protocol.errors import Fault, RequestError
+from warmroute.routing.workers import WorkerState
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,23 @@ class Exchange:
         self._model.admit(self._order.choices, self._body_bytes, self._caller.id, self._order.priority)
         self._is_open = True
         self._model.open_requests += 1
+        accused: tuple[WorkerState, ...] = ()
+        avoided = None
         while True:
-            await self._submit()
+            await self._submit(avoided)
             while not (error := self._error()) and not self._can_answer():
                 self._news.clear()
                 await self._news.wait()
             if error is None:
+                blame(accused, time.monotonic())
                 assert self.first_worker_id is not None
                 return self.first_worker_id
-            if not isinstance(error, SupersededError):
-                raise error
-            # Nothing has been sent, so the request can be rendered again for the new revision.
+            if isinstance(error, WorkersFailedError) and not avoided and self._model.has_other(self._dispatcher):
+                accused, avoided = error.accused, self._dispatcher
+                self._model.tally.retries.inc()
+            elif not isinstance(error, SupersededError):
+                raise self._for_client(error)
+            # Nothing has been sent, so the request can be rendered again for another revision.
             self._cancel_streams()
 
     @property
@@ -80,7 +88,7 @@ class Exchange:
             if pieces:
                 yield pieces
             if error:
-                raise error
+                raise self._for_client(error)
 
     def whole(self) -> list[Piece]:
         """Of an order that is not streamed, once it has started."""
@@ -118,15 +126,17 @@ class Exchange:
             for stream in self.streams:
                 self._dispatcher.cancel(stream, has_client_left=has_client_left)
 
-    async def _submit(self) -> None:
+    async def _submit(self, avoided: Dispatcher | None) -> None:
         async with self._model.waiting(self._order.choices, self._body_bytes, self._order.priority):
-            revision = await self._model.choose_revision()
+            revision = await self._model.choose_revision(avoided)
             inline_bytes = QUICK_TOKENIZER_BYTES if revision.encoder.is_quick else None
             self.prompts = await sized_call(
                 self._body_bytes, lambda: checked_prompts(self._order, revision.encoder, self._caller), inline_bytes
             )
         for prompt in self.prompts:
             revision.dispatcher.refuse_killer(prompt.choices[0])
+            if prompt.echo:
+                self._arrival.memory.take(len(prompt.echo) * len(prompt.choices))
         self.encoder, self._dispatcher = revision.encoder, revision.dispatcher
         self.streams, self._first_choices, self._client.held_scores = [], [], 0
         queued_bytes = self._body_bytes // self._order.choices
@@ -143,8 +153,10 @@ class Exchange:
         return (any if self._order.stream else all)(stream.has_news for stream in self.streams)
 
     def _error(self) -> RequestError | None:
-        error = next((stream.error for stream in self.streams if stream.error), None)
-        if error and error.fault is Fault.ENGINE and not self._arrival.is_local:
+        return next((stream.error for stream in self.streams if stream.error), None)
+
+    def _for_client(self, error: RequestError) -> RequestError:
+        if error.fault is Fault.ENGINE and not self._arrival.is_local:
             # The engine's own words can quote a password, or another client's prompt.
             message = f"the engine failed on request {self._arrival.request_id}: see the worker's log"
             return RequestError(message, fault=Fault.ENGINE)

@@ -1,7 +1,5 @@
 """The bound on the memory that all open requests take together, over HTTP and gRPC."""
 
-from collections import Counter
-
 from warmroute.protocol.errors import Fault, RequestError
 
 # Measured with benchmarks/live/rough_clients.py. A body is held as it came, parsed, and as a prompt for a worker.
@@ -12,10 +10,27 @@ BYTES_PER_JSON_VALUE = 64
 BYTES_PER_SCORE = 320
 # A request that holds more than this is large. An agent's chat of 200,000 tokens is not.
 _LARGE_BYTES = 8 << 20
-# What is left is kept for small requests, and for other callers.
+# What is left is kept for small requests, and of each part for other callers.
 _SHARE_FOR_LARGE = 1 / 2
-_SHARE_FOR_ONE_CALLER = 7 / 8
+_SHARE_FOR_ONE_CALLER = 3 / 4
 _RETRY_AFTER_S = 2
+
+
+class _Usage:
+    """Bytes in all, and by caller."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self._by_caller: dict[str, int] = {}
+
+    def add(self, caller_id: str, size: int) -> None:
+        self.total_bytes += size
+        if held := self._by_caller.pop(caller_id, 0) + size:
+            self._by_caller[caller_id] = held
+
+    def fits(self, caller_id: str, limit_bytes: float) -> bool:
+        own_bytes = self._by_caller.get(caller_id, 0)
+        return self.total_bytes <= limit_bytes and own_bytes <= limit_bytes * _SHARE_FOR_ONE_CALLER
 
 
 class MemoryBudget:
@@ -23,10 +38,13 @@ class MemoryBudget:
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.held_bytes = 0
         self.peak_bytes = 0
-        self.large_bytes = 0
-        self.by_caller: Counter[str] = Counter()
+        self.all = _Usage()
+        self.large = _Usage()
+
+    @property
+    def held_bytes(self) -> int:
+        return self.all.total_bytes
 
     def has_shrunk(self) -> bool:
         """Whether requests have given back much, since this last returned True."""
@@ -49,16 +67,9 @@ class Reservation:
 
     def take(self, size: int) -> None:
         """Raises if there is no room. A request that is alone always has room, since other limits bound its size."""
-        budget = self._budget
-        is_alone = budget.held_bytes == self._held_bytes
+        is_alone = self._budget.held_bytes == self._held_bytes
         self._add(size)
-        if not is_alone and (
-            budget.held_bytes > budget.limit_bytes
-            or budget.by_caller[self._caller_id] > budget.limit_bytes * _SHARE_FOR_ONE_CALLER
-            or (
-                self._large_bytes and budget.large_bytes > max(self._large_bytes, budget.limit_bytes * _SHARE_FOR_LARGE)
-            )
-        ):
+        if not (is_alone or self._is_within_shares()):
             self._add(-size)
             message = "the frontend holds as many large requests as it has memory for: try again shortly"
             raise RequestError(message, fault=Fault.QUEUE_FULL, retry_after_s=_RETRY_AFTER_S)
@@ -73,17 +84,22 @@ class Reservation:
     def close(self) -> None:
         self.give_back(self._held_bytes)
 
+    def _is_within_shares(self) -> bool:
+        budget = self._budget
+        if not budget.all.fits(self._caller_id, budget.limit_bytes):
+            return False
+        is_only_large = budget.large.total_bytes == self._large_bytes
+        large_limit = budget.limit_bytes * _SHARE_FOR_LARGE
+        return not self._large_bytes or is_only_large or budget.large.fits(self._caller_id, large_limit)
+
     @property
     def _large_bytes(self) -> int:
         return self._held_bytes if self._held_bytes > _LARGE_BYTES else 0
 
     def _add(self, size: int) -> None:
-        budget = self._budget
-        budget.large_bytes -= self._large_bytes
+        budget, large_before = self._budget, self._large_bytes
         self._held_bytes += size
-        budget.large_bytes += self._large_bytes
-        budget.held_bytes += size
+        budget.all.add(self._caller_id, size)
+        if large_change := self._large_bytes - large_before:
+            budget.large.add(self._caller_id, large_change)
         budget.peak_bytes = max(budget.peak_bytes, budget.held_bytes)
-        budget.by_caller[self._caller_id] += size
-        if not budget.by_caller[self._caller_id]:
-            del budget.by_caller[self._caller_id]

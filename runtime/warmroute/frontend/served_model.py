@@ -3,12 +3,12 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from warmroute.frontend.backlog import Backlog
+from warmroute.frontend.backlog import Backlog, QueuedSize
 from warmroute.frontend.dispatcher import Dispatcher
 from warmroute.frontend.limits import Limits
 from warmroute.frontend.prompts import PromptEncoder
@@ -22,15 +22,6 @@ _FEW_CHOICES = 8
 _SMALL_BODY_BYTES = 1 << 20
 # With no worker there is no pace to go by, and a model takes at least this long to load.
 _COLD_RETRY_AFTER_S = 30
-
-
-@dataclass(frozen=True, slots=True)
-class _Size:
-    """What a request takes of the queue, and how urgent it is."""
-
-    choices: int
-    body_bytes: int
-    priority: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ class ServedModel:
         self.open_requests = 0
         self._limits = limits
         # Of requests that are waiting for a first worker, or are being tokenized.
-        self._untokenized: dict[asyncio.Timeout, _Size] = {}
+        self._untokenized: dict[asyncio.Timeout, QueuedSize] = {}
         self._untokenized_choices = 0
         self._untokenized_bytes = 0
         self._has_workers = asyncio.Event()
@@ -81,7 +72,7 @@ class ServedModel:
     async def waiting(self, choices: int, body_bytes: int, priority: int = 0) -> AsyncIterator[None]:
         """Counts a request as queued before a dispatcher has it. It raises if the request has to give way."""
         interruption = asyncio.timeout(None)
-        self._untokenized[interruption] = _Size(choices, body_bytes, priority)
+        self._untokenized[interruption] = QueuedSize(choices, body_bytes, priority)
         self._untokenized_choices += choices
         self._untokenized_bytes += body_bytes
         try:
@@ -100,9 +91,8 @@ class ServedModel:
         self.tally.arrived += choices
         backlogs = self._live_backlogs()
         is_hopeless = backlogs and all(backlog.is_hopeless(caller_id, priority) for backlog in backlogs)
-        while is_hopeless or not self._has_room(choices, body_bytes):
-            if is_hopeless or not self._refuse_least_urgent(above=priority):
-                raise self.tally.refuse(self._expected_wait_s(priority))
+        if is_hopeless or not self._make_room(choices, body_bytes, priority):
+            raise self.tally.refuse(self._expected_wait_s(priority))
 
     async def encoder(self, body_bytes: int, caller_id: str) -> PromptEncoder:
         """For a request that needs no engine. At zero workers it waits, and so wakes one, unless a card is known."""
@@ -112,33 +102,42 @@ class ServedModel:
         async with self.waiting(1, body_bytes):
             return (await self.choose_revision()).encoder
 
-    def _has_room(self, choices: int, body_bytes: int) -> bool:
-        limits, depth = self._limits, self.queue_depth()
+    def _make_room(self, choices: int, body_bytes: int, priority: int) -> bool:
+        """Refuses as few less urgent requests as it takes. If even all of them would not do, it refuses none."""
+        depth, waiting_bytes, refusals = self.queue_depth(), self.waiting_bytes(), []
+        less_urgent = self._less_urgent(priority)
+        while not self._fits(choices, body_bytes, depth, waiting_bytes):
+            if (found := next(less_urgent, None)) is None:
+                return False
+            size, refuse = found
+            depth, waiting_bytes = depth - size.choices, waiting_bytes - size.body_bytes
+            refusals.append(refuse)
+        for refuse in refusals:
+            refuse()
+        return True
+
+    def _fits(self, choices: int, body_bytes: int, depth: int, waiting_bytes: int) -> bool:
         # However the queue's size is set, a request within the limits fits an empty one.
         if not depth:
             return True
         depth_share = _SHARE_FOR_LARGE if choices > _FEW_CHOICES else 1
         bytes_share = _SHARE_FOR_LARGE if body_bytes > _SMALL_BODY_BYTES else 1
         return (
-            depth + choices <= limits.queue_depth * depth_share
-            and self.waiting_bytes() + body_bytes <= limits.queue_bytes * bytes_share
+            depth + choices <= self._limits.queue_depth * depth_share
+            and waiting_bytes + body_bytes <= self._limits.queue_bytes * bytes_share
         )
 
-    def _refuse_least_urgent(self, *, above: int) -> bool:
-        """Returns whether there was a request whose priority is above that one, which means less urgent."""
-        candidates: list[tuple[float, Callable[[], None]]] = []
-        if self._untokenized:
-            # Of equals, the one that came last.
-            interruption, size = max(reversed(self._untokenized.items()), key=lambda each: each[1].priority)
-            candidates.append((size.priority, partial(self._interrupt, interruption)))
+    def _less_urgent(self, priority: int) -> Iterator[tuple[QueuedSize, Callable[[], None]]]:
+        """Each with the way to refuse it. The least urgent comes first, and of equals the one that came last."""
+        found: list[tuple[QueuedSize, Callable[[], None]]] = [
+            (size, partial(self._interrupt, interruption))
+            for interruption, size in reversed(self._untokenized.items())
+            if size.priority > priority
+        ]
         for revision in self.revisions.values():
-            if entry := revision.dispatcher.backlog.least_urgent(above=above):
-                candidates.append((entry.priority, partial(revision.dispatcher.backlog.refuse, entry.ticket.client)))
-        priority, refuse = max(candidates, key=lambda candidate: candidate[0], default=(above, None))
-        if refuse is None or priority <= above:
-            return False
-        refuse()
-        return True
+            backlog = revision.dispatcher.backlog
+            found += [(size, partial(backlog.refuse, client)) for client, size in backlog.less_urgent(priority).items()]
+        yield from sorted(found, key=lambda each: -each[0].priority)
 
     def _interrupt(self, interruption: asyncio.Timeout) -> None:
         self._forget_untokenized(interruption)
@@ -156,7 +155,12 @@ class ServedModel:
         waits_s = [backlog.expected_wait_s(priority) for backlog in self._live_backlogs()]
         return min(waits_s, default=_COLD_RETRY_AFTER_S)
 
-    async def choose_revision(self) -> Revision:
+    def has_other(self, dispatcher: Dispatcher | None) -> bool:
+        """Whether another revision has a worker that serves."""
+        others = [each.dispatcher for each in self.revisions.values() if each.dispatcher is not dispatcher]
+        return any(worker.is_serving for other in others for worker in other.router.workers.values())
+
+    async def choose_revision(self, avoided: Dispatcher | None = None) -> Revision:
         """Waits for a worker, then gives each revision its share of the requests."""
         if not self._has_workers.is_set():
             await self._wait_for_worker()
@@ -165,7 +169,14 @@ class ServedModel:
         revisions = list(self.revisions.values())
         if len(revisions) == 1:
             return revisions[0]
-        return random.choices(revisions, [len(revision.dispatcher.router.accepting()) for revision in revisions])[0]
+        now = time.monotonic()
+        accepting = [(each, worker.health) for each in revisions for worker in each.dispatcher.router.accepting()]
+        usable = [
+            each
+            for each, health in accepting
+            if each.dispatcher is not avoided and (not health.is_set_aside or health.is_due_for_trial(now))
+        ]
+        return random.choice(usable) if usable else random.choice(accepting)[0]
 
     async def _wait_for_worker(self) -> None:
         try:

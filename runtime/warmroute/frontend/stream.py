@@ -16,6 +16,7 @@ from warmroute.routing.prefix import Prefix
 from warmroute.routing.workers import WorkerState
 
 _ids = count()
+_FEW_SCORES = 512
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Piece:
     details: Details | None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Client:
     """What the streams of one request share."""
 
@@ -159,7 +160,9 @@ class Stream:
         if self.client.held_scores + count > MAX_HELD_SCORES:
             message = f"over {MAX_HELD_SCORES} logprobs are waiting to be sent: ask for fewer, or read them as a stream"
             raise RequestError(message, param="logprobs")
-        self.client.memory.take(count * BYTES_PER_SCORE)
+        # A stream whose client keeps up is not ended for what others hold.
+        memory = self.client.memory
+        (memory.take if self.client.held_scores + count > _FEW_SCORES else memory.hold)(count * BYTES_PER_SCORE)
         self._held_scores += count
         self.client.held_scores += count
 

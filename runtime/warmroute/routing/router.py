@@ -60,15 +60,20 @@ class Router(Generic[Ticket]):
         if now - self._calibrated_at >= _CALIBRATION_S:
             self._calibrated_at = now
             calibrate(self.workers.values(), now)
-        while self.queue:
-            entry = self.queue.head(now)
+        # A request that avoids some workers must not keep the others from them.
+        passed: set[Ticket] = set()
+        while len(self.queue) > len(passed):
+            entry = self.queue.head(now, passed)
             workers = self._candidates(entry, now)
             # Other frontends' urgent requests must not starve ours.
             may_push_in = now - max(entry.arrived_at, self._pushed_in_at) >= OVERDUE_S
             if not may_push_in:
                 workers = [worker for worker in workers if not self._is_reserved(worker)]
             if not workers or (worker := self._pick(entry.prefix, workers, now, self.usual)) is None:
-                return
+                if not entry.avoided:
+                    return
+                passed.add(entry.ticket)
+                continue
             if self._is_reserved(worker):
                 self._pushed_in_at = now
             if _log.isEnabledFor(logging.DEBUG):
@@ -98,7 +103,7 @@ class Router(Generic[Ticket]):
         """Whether its next free place is for another frontend, which has a more urgent request than any of ours."""
         if worker.foreign_priority is None:
             return False
-        top = self.queue.top_priority()
+        top = self.queue.top_priority(worker.id)
         return top is not None and worker.foreign_priority < top
 
     def _yields_s(self, prefix: Prefix) -> float:

@@ -51,15 +51,18 @@ class WaitingLine(Generic[Ticket]):
     def count_up_to(self, priority: float) -> int:
         return bisect_right(self._by_rank, priority, key=lambda entry: entry.priority)
 
-    def top_priority(self) -> float | None:
-        return self._by_rank[0].priority if self._by_rank else None
+    def top_priority(self, worker_id: str | None = None) -> float | None:
+        """Of the requests that would go to that worker."""
+        return next((entry.priority for entry in self._by_rank if worker_id not in entry.avoided), None)
 
     def less_urgent_than(self, priority: float) -> Iterator[Entry[Ticket]]:
         """The one that would be served last comes first."""
         return reversed(self._by_rank[self.count_up_to(priority) :])
 
-    def head(self, now: float) -> Entry[Ticket]:
-        oldest, first = next(iter(self._by_arrival.values())), self._by_rank[0]
+    def head(self, now: float, passed: Collection[Ticket] = ()) -> Entry[Ticket]:
+        """Whose turn it is, among those that are not `passed`."""
+        oldest = next(entry for entry in self._by_arrival.values() if entry.ticket not in passed)
+        first = next(entry for entry in self._by_rank if entry.ticket not in passed)
         is_due = self._is_oldests_turn and now - oldest.arrived_at >= OVERDUE_S and first.priority > -math.inf
         return oldest if is_due else first
 

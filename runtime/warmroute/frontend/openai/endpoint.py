@@ -19,6 +19,7 @@ MODEL_KEY = "warmroute.model"
 # And of its reservation of memory, which lasts until its answer has been sent.
 MEMORY_KEY = "warmroute.memory"
 _SLICE_BYTES = 64 << 10
+_USUAL_ANSWER_BYTES = 256 << 10
 # It returns a response, or the status of a stream that it has sent itself.
 Answer = Callable[[Request, Send], Awaitable[Response | int]]
 
@@ -56,14 +57,16 @@ class Endpoint:
                 message = "the frontend has as many connections as it can hold: try again shortly"
                 raise RequestError(message, fault=Fault.QUEUE_FULL)
             response = await self._answer(request, send)
+            if not isinstance(response, int) and (memory := request.scope.get(MEMORY_KEY)):
+                # An answer of a usual size is sent whatever the memory, since its work has been done.
+                (memory.take if len(response.body) > _USUAL_ANSWER_BYTES else memory.hold)(len(response.body))
         except Exception as error:
             response = error_response(request, as_request_error(request, error))
             if is_surplus:
                 response.headers["connection"] = "close"
         if isinstance(response, int):
             return response
-        if len(response.body) > _SLICE_BYTES and (memory := request.scope.get(MEMORY_KEY)):
-            memory.hold(len(response.body))
+        if len(response.body) > _SLICE_BYTES:
             await _send_in_slices(response, send)
         else:
             await response(request.scope, request.receive, send)

@@ -36,9 +36,10 @@ class _Upload:
     """The part of a body that has arrived."""
 
     def __init__(self, encoding: str, limit_bytes: int, memory: Reservation) -> None:
-        if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        if encoding in ("br", "zstd", "compress"):
             raise RequestError(f"Content-Encoding {encoding[:100]!r} is not supported: use gzip, deflate or none")
-        self._unpacker = None if encoding in ("", "identity") else zlib.decompressobj(_ANY_HEADER)
+        # Some Java clients put the character set in this header.
+        self._unpacker = zlib.decompressobj(_ANY_HEADER) if encoding in ("gzip", "x-gzip", "deflate") else None
         self._limit_bytes = limit_bytes
         self._memory = memory
         self._chunks: list[bytes] = []
