@@ -159,6 +159,7 @@ async def test_a_stream_that_waits_for_a_worker_gets_comments_and_then_its_answe
     async with stack.stream(max_tokens=3) as response:
         lines = response.aiter_lines()
         assert [await anext(lines) for _ in range(4)] == [": keep-alive", ""] * 2
+        assert response.headers["x-warmroute-worker"] == "pending"
         await stack.add_worker(Puppet(b"late", None))
 
         assert [line for line in await rest_of(lines) if line.startswith("data")][-1] == "data: [DONE]"

@@ -83,10 +83,10 @@ class _EventStream:
             "cache-control": "no-cache",
             # nginx would otherwise hold the events back.
             "x-accel-buffering": "no",
-            WORKER_HEADER: self._exchange.first_worker_id,
+            WORKER_HEADER: self._exchange.first_worker_id or "pending",
             REQUEST_ID_HEADER: request_id(self._request),
         }
-        return [(name.encode(), value.encode()) for name, value in headers.items() if value]
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
 
     def _start_keeping_alive(self) -> None:
         self._keeper = asyncio.create_task(self._keep_alive())
