@@ -42,5 +42,5 @@ def short_chat():
 
 def request(chat, max_tokens):
     body = json.dumps({"model": "m", "messages": chat, "max_tokens": max_tokens, "stream": True}).encode()
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
     return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
