@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field
+from itertools import count
 
 from warmroute.frontend.backlog import Backlog
 from warmroute.frontend.limits import Limits
@@ -56,6 +57,7 @@ class Dispatcher:
         self._limits = limits
         self._tally = tally
         self._links: dict[str, _Link] = {}
+        self._stream_ids = count(1)
         self._killers = Killers()
         self._dispatched_at = self._pinged_at = 0.0
         self._waiting_priority: int | None = None
@@ -275,6 +277,8 @@ class Dispatcher:
         stream.placed_at_tokens = len(stream.output_ids)
         stream.placement, stream.placed_at = placement, self._dispatched_at
         link = self._links[placement.worker.id]
+        # A stream can come back to a worker that it has left, whose frames about the first attempt may be on their way.
+        stream.id = next(self._stream_ids)
         link.streams[stream.id] = stream
         stream.awaits_receipt = stream.moves > 0
         submit = Submit(

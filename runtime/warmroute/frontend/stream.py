@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 
 from warmroute.frontend.limits import MAX_HELD_SCORES
 from warmroute.frontend.memory_budget import BYTES_PER_SCORE, Reservation
@@ -15,7 +14,6 @@ from warmroute.routing.placement import Placement
 from warmroute.routing.prefix import Prefix
 from warmroute.routing.workers import WorkerState
 
-_ids = count()
 _FEW_SCORES = 512
 
 
@@ -50,7 +48,8 @@ class Client:
 
 class Stream:
     def __init__(self, client: Client, request: TokenRequest, guessed_ids: Sequence[int]) -> None:
-        self.id = next(_ids)
+        # Of its present placement.
+        self.id = 0
         self.client = client
         self.request = request
         self.error: RequestError | None = None

@@ -155,11 +155,7 @@ class Session:
 
     def _track(self, stream_id: int, task: asyncio.Task[None]) -> None:
         self._streams[stream_id] = task
-        task.add_done_callback(lambda _: self._streams.get(stream_id) is task and self._streams.pop(stream_id))
-
-    def _is_wanted(self, submit: Submit) -> bool:
-        """A stream that has left can come back under the same id, while its first task is still being cancelled."""
-        return self._streams.get(submit.stream_id) is asyncio.current_task()
+        task.add_done_callback(lambda _: self._streams.pop(stream_id, None))
 
     async def _run(self, submit: Submit) -> None:
         prompt_tokens = submit.request.prompt_tokens + len(submit.resumed_ids)
@@ -171,7 +167,7 @@ class Session:
                 await asyncio.sleep(_RECEIPT_S)
             async with aclosing(self._open_stream(submit)) as deltas:
                 async for delta in deltas:
-                    if not self._is_wanted(submit):
+                    if submit.stream_id not in self._streams:
                         # The engine swallowed the cancellation. Its early end must not pass for a whole answer.
                         return
                     self._meter.add(delta, booking, submit.request)
@@ -182,13 +178,13 @@ class Session:
             self._streams.clear()
             raise
         except asyncio.CancelledError as error:
-            if not self._is_wanted(submit):
+            if submit.stream_id not in self._streams:
                 raise
             self._note_failure(submit, error, "the engine failed: CancelledError")
         except RequestError as error:
             if error.fault is Fault.ENGINE:
                 self._note_failure(submit, error.__cause__ or error, str(error))
-            elif self._is_wanted(submit):
+            else:
                 self._failures.append(Failure(submit.stream_id, error.fault, str(error), error.param))
         except Exception as error:
             self._note_failure(submit, error, f"the engine failed: {first_line(error)}")
@@ -201,5 +197,4 @@ class Session:
         report_exception(
             Incident.ENGINE_FAILED, "request {request} failed in the engine", error, request=submit.request_id
         )
-        if self._is_wanted(submit):
-            self._failures.append(Failure(submit.stream_id, Fault.ENGINE, message))
+        self._failures.append(Failure(submit.stream_id, Fault.ENGINE, message))
