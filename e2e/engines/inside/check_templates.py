@@ -88,7 +88,7 @@ def test_a_prompt_with_a_bos_is_cut_as_vllm_cuts_it(side, kept):
 
     ours = CompletionBody.parse(json.dumps(fields)).prompts(encoder, ANONYMOUS)[0].choices[0].token_ids
 
-    assert ours == params.apply_post_tokenization(tokenizer, encoded)["prompt_token_ids"]
+    assert list(ours) == params.apply_post_tokenization(tokenizer, encoded)["prompt_token_ids"]
     assert (ours[0] == tokenizer.bos_token_id) == (side != "left" or kept == 50)
 
 
