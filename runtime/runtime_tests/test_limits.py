@@ -69,6 +69,7 @@ async def test_health_checks_and_streams_flow_while_a_thread_is_busy(stack, monk
         ({"tools": [{"function": {"name": "a"}}] * 4097}, 400, "at most 4096"),
         ({"n": 200, "allowed_token_ids": [280] * 200_000}, 400, "200 choices together"),
         ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 9, "n": 50}, 400, "ask for fewer"),
+        (dict.fromkeys(map(str, range(2000)), 1), 400, "can have 1024"),
         ({"n": 257}, 400, "can have 256"),
         ({"tools": [tool("a", description="x" * 2_200_000)], "tool_choice": "none"}, 400, "can have 2097152"),
         ({"messages": [{"role": "user", "content": "x" * 5000}], "prompt_logprobs": 1000}, 400, "ask for fewer"),

@@ -6,6 +6,8 @@ MAX_MESSAGES = 16_384
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_TOOLS = 4096
+# Of the body, and of a tool or another object with named fields, known or not.
+MAX_FIELDS = 1024
 # Of logit_bias, stop_token_ids and bad_words.
 MAX_LISTED_TOKENS = 4096
 # Of a schema, a regex, a grammar or all the choices. OpenAI allows a schema 120,000 characters of names and values.

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from warmroute.frontend.limits import MAX_FIELDS
 from warmroute.frontend.openai import json_text
 from warmroute.frontend.openai.unsupported import check_unknown
 from warmroute.protocol.errors import RequestError
@@ -26,7 +27,11 @@ class Lenient(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, fields: Any) -> Any:
-        return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > MAX_FIELDS:
+            raise RequestError(f"an object of the request has {len(fields)} fields: it can have {MAX_FIELDS}")
+        return {k: v for k, v in fields.items() if v is not None}
 
 
 class Body(Lenient):
