@@ -14,9 +14,9 @@ from warmroute.frontend.stream import Stream
 from warmroute.frontend.tally import Tally
 from warmroute.protocol.channel import Channel
 from warmroute.protocol.deltas import Delta
-from warmroute.protocol.errors import Fault, RequestError, internal_error
+from warmroute.protocol.errors import Fault, RequestError
 from warmroute.protocol.frames import Cancel, Failure, Ping, Resync, Step, Submit
-from warmroute.protocol.incidents import Incident, report, report_exception
+from warmroute.protocol.incidents import Incident, report, report_internal_error
 from warmroute.protocol.requests import TokenRequest
 from warmroute.routing.placement import Placement
 from warmroute.routing.policies import Picker
@@ -140,7 +140,8 @@ class Dispatcher:
                 try:
                     self._deliver(stream, stream.placement, delta, now)
                 except Exception as error:
-                    self._fail_internally(stream, error)
+                    self._withdraw(stream)
+                    stream.fail(report_internal_error(stream.client.request_id, error))
         for failure in step.failures:
             if stream := link.streams.get(failure.stream_id):
                 self._retry_or_fail(stream, worker, failure)
@@ -228,12 +229,6 @@ class Dispatcher:
             # Nobody has seen anything of that worker's, so the answer names the next.
             stream.first_worker_id = None
         self.backlog.put_back(stream)
-
-    def _fail_internally(self, stream: Stream, error: Exception) -> None:
-        message = "request {request} failed in the frontend"
-        report_exception(Incident.INTERNAL_ERROR, message, error, request=stream.client.request_id)
-        self._withdraw(stream)
-        stream.fail(internal_error())
 
     def _deliver(self, stream: Stream, placement: Placement, delta: Delta, now: float) -> None:
         if delta.cached_tokens is not None:

@@ -2,7 +2,8 @@
 
 from warmroute.protocol.errors import Fault, RequestError
 
-# Measured with benchmarks/live/rough_clients.py. A body is held as it came, parsed, and as a prompt for a worker.
+# These are estimates, and benchmarks/live/rough_clients.py shows the real peaks.
+# A body is held as it came, parsed, and as a prompt for a worker.
 BYTES_PER_BODY_BYTE = 4
 # A parsed number or short string, and its place in a list.
 BYTES_PER_JSON_VALUE = 64

@@ -119,11 +119,7 @@ class PromptEncoder:
 
     def decode_any(self, token_ids: Sequence[int], *, param: str) -> str:
         """For a client that only wants the text. One token can be hundreds of characters."""
-        texts = {token_id: self.tokenizer.piece(token_id) for token_id in set(token_ids)}
-        if (
-            len(token_ids) > MAX_TOKENIZED_TOKENS
-            or sum(len(texts[each]) for each in token_ids) > 4 * MAX_TOKENIZED_CHARS
-        ):
+        if len(token_ids) > MAX_TOKENIZED_TOKENS or sum(map(len, self.pieces(token_ids))) > 4 * MAX_TOKENIZED_CHARS:
             raise RequestError(f"{param} make too long a text: send them in parts", param=param)
         return self.decode(token_ids)
 
@@ -150,7 +146,7 @@ class PromptEncoder:
     def _fewest_tokens(self, text: str, *, up_to: int) -> int:
         """A count that is never too high. It is 0 for a short text, and ends once it is over `up_to`."""
         tokens = 0
-        if len(text) * (1 if text.isascii() else 4) > _UNCOUNTED_BYTES:
+        if len(text) > _UNCOUNTED_BYTES or (not text.isascii() and len(text.encode()) > _UNCOUNTED_BYTES):
             for start in range(0, len(text), _SLICE_CHARS):
                 if (tokens := tokens + self._slice_tokens(text[start : start + _SLICE_CHARS])) > up_to:
                     break

@@ -42,10 +42,6 @@ class RequestError(Exception):
         self.is_final = is_final
 
 
-def internal_error() -> RequestError:
-    return RequestError("the frontend failed: see its log", fault=Fault.INTERNAL)
-
-
 def prompt_too_long(
     prompt_tokens: int, context_tokens: int, *, param: str | None, is_exact: bool = True
 ) -> RequestError:

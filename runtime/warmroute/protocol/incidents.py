@@ -6,6 +6,8 @@ from enum import StrEnum, auto
 
 from prometheus_client import Counter
 
+from warmroute.protocol.errors import Fault, RequestError
+
 _log = logging.getLogger(__name__)
 
 
@@ -50,3 +52,9 @@ def report_exception(kind: Incident, message: str, error: BaseException, **field
     INCIDENTS.labels(kind).inc()
     extra = {"fields": {"incident": kind, **fields}, "frames": "".join(traceback.format_tb(error.__traceback__))}
     _log.error("%s, with %s", message.format(**fields), type(error).__name__, extra=extra)
+
+
+def report_internal_error(request_id: str, error: BaseException) -> RequestError:
+    """For a fault of the frontend's own. Returns what its client is told."""
+    report_exception(Incident.INTERNAL_ERROR, "request {request} failed in the frontend", error, request=request_id)
+    return RequestError("the frontend failed: see its log", fault=Fault.INTERNAL)

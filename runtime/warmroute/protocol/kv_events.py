@@ -24,6 +24,10 @@ class BlockStored(Struct, frozen=True, tag=True):
     # What the request that stored them was submitted with.
     session_id: str | None = None
 
+    def is_part_of_block(self, block_size: int) -> bool:
+        """vLLM also announces the last, partial block of a prompt, as one block of fewer tokens."""
+        return len(self.block_hashes) == 1 and self.block_size < block_size
+
 
 class BlockRemoved(Struct, frozen=True, tag=True):
     block_hashes: list[EngineHash]

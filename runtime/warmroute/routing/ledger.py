@@ -93,10 +93,7 @@ class CacheLedger:
     def _store(self, event: BlockStored) -> None:
         if event.block_size <= 0:
             return
-        # vLLM also announces the last, partial block of a prompt, as one block of fewer tokens.
-        is_partial = (
-            event.group_idx is not None and len(event.block_hashes) == 1 and event.block_size < self._block_size
-        )
+        is_partial = event.group_idx is not None and event.is_part_of_block(self._block_size)
         layers = self._layers_for(event, is_partial=is_partial)
         if layers is self._full and not is_partial:
             hashes = self._hash(event)

@@ -116,8 +116,9 @@ class ServerEngine(Engine):
         yield last
 
     def _refuse_ignored(self, request: TokenRequest) -> None:
+        body = completion_body(request) if self._ignored else {}
         for name in sorted(self._ignored):
-            if completion_body(request).get(name) not in (None, [], -1):
+            if body.get(name) not in (None, [], -1):
                 param = request.constraint.param if request.constraint and name == "structured_outputs" else name
                 raise RequestError(f"the server's vLLM is too old for {param}: leave it out", param=param)
 

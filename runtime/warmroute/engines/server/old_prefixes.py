@@ -45,8 +45,7 @@ class OldPrefixes:
                 yield event
 
     def _store(self, event: BlockStored) -> Iterator[BlockStored]:
-        is_partial = len(event.block_hashes) == 1 and event.block_size < self._block_size
-        if is_partial or event.kv_cache_spec_kind not in FULL_ATTENTION_KINDS:
+        if event.is_part_of_block(self._block_size) or event.kv_cache_spec_kind not in FULL_ATTENTION_KINDS:
             # Their parents are never announced, and the ledger needs none.
             yield event
             return

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from warmroute.frontend.openai.responses import error_response, request_id
 from warmroute.frontend.outlet import OUTLET_KEY
 from warmroute.frontend.request_metrics import CLIENT_LEFT, RequestMetrics
-from warmroute.protocol.errors import Fault, RequestError, internal_error
-from warmroute.protocol.incidents import Incident, report_exception
+from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.incidents import report_internal_error
 
 # The name, in a request's ASGI scope, of the model that it has turned out to be for.
 MODEL_KEY = "warmroute.model"
@@ -83,8 +83,4 @@ async def _send_in_slices(response: Response, send: Send) -> None:
 
 def as_request_error(request: Request, error: Exception) -> RequestError:
     """Any other exception is a fault of ours, which is logged and counted."""
-    if isinstance(error, RequestError):
-        return error
-    message = "request {request} failed in the frontend"
-    report_exception(Incident.INTERNAL_ERROR, message, error, request=request_id(request))
-    return internal_error()
+    return error if isinstance(error, RequestError) else report_internal_error(request_id(request), error)

@@ -30,8 +30,8 @@ from warmroute.frontend.tgis.messages import (
 )
 from warmroute.frontend.tgis.order import GenerationOrder
 from warmroute.frontend.tgis.tokenization import tokenize
-from warmroute.protocol.errors import Fault, RequestError, internal_error
-from warmroute.protocol.incidents import Incident, report_exception
+from warmroute.protocol.errors import Fault, RequestError
+from warmroute.protocol.incidents import report_internal_error
 
 _log = logging.getLogger(__name__)
 _Method = Callable[[Call, ServedModel, Message, Arrival], Awaitable[None]]
@@ -78,10 +78,7 @@ class GenerationService:
                     # Its status may wait for ever behind what is unread, and gRPC has no way to reset one call.
                     self.open_calls.discard(task)
             except Exception as error:
-                report_exception(
-                    Incident.INTERNAL_ERROR, "call {request} failed in the frontend", error, request=call.id
-                )
-                status = call.fail(internal_error())
+                status = call.fail(report_internal_error(call.id, error))
             finally:
                 route, duration_s = f"/{SERVICE.full_name}/{name}", time.monotonic() - started_at
                 self._fleet.request_metrics.observe(
