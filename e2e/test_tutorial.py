@@ -6,12 +6,15 @@ import shlex
 import shutil
 import sys
 
+import pytest
+
 from e2e.harness.docs import documented
 from e2e.harness.host import ROOT, require, run
 
 PAGE = "tutorial.md"
 
 
+@pytest.mark.timeout(180)
 def test_the_second_question_follows_its_document_to_the_worker_that_has_it_cached(processes):
     require(shutil.which("curl"), "curl is not installed")
     (start,) = documented(PAGE, "warmroute up")
