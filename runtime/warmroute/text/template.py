@@ -189,7 +189,7 @@ def media_type(part: str | Mapping[str, Any]) -> str | None:
     """Returns the type of a content part that is not text, and None for text."""
     if isinstance(part, str) or part.get("type") in _TEXT_KEYS:
         return None
-    return str(part.get("type") or next(iter(part), "none"))
+    return str(part.get("type") or next(filter(None, part), "none"))
 
 
 def content_parts(message: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
