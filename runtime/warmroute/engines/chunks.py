@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class Function(Struct):
@@ -17,7 +17,7 @@ class Function(Struct):
 class Call(Struct):
     """One tool call's part of a chunk."""
 
-    index: _Count = 0
+    index: Count = 0
     id: str | None = None
     function: Function | None = None
 
@@ -52,26 +52,26 @@ class Choice(Struct):
     delta: Message
     logprobs: Logprobs | None = None
     finish_reason: Literal["stop", "length", "tool_calls", "function_call", "content_filter"] | None = None
-    stop_reason: _Count | str | None = None
+    stop_reason: Count | str | None = None
 
 
 class PromptDetails(Struct):
     """What the usage says of the prompt."""
 
-    cached_tokens: _Count | None = None
+    cached_tokens: Count | None = None
 
 
 class CompletionDetails(Struct):
     """What the usage says of the answer."""
 
-    reasoning_tokens: _Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class Usage(Struct):
     """The engine's own counts of tokens."""
 
-    prompt_tokens: _Count = 0
-    completion_tokens: _Count = 0
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
     prompt_tokens_details: PromptDetails | None = None
     completion_tokens_details: CompletionDetails | None = None
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from pydantic_core import from_json
 
 from warmroute.frontend.apis.bodies import count_json_values, decode_json_text, parse_json
 from warmroute.frontend.settings import FrontendSettings
-from warmroute.protocol.errors import RequestError
+from warmroute.protocol.errors import DECODE_ERRORS, RequestError
 from warmroute.text.template import without_billing_line
 
 # A bare prompt has no turns, so its conversation is told by so many characters or token ids at its start.
@@ -27,7 +28,6 @@ _INLINE_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[^"]*+')
 # An image takes about as many tokens as so many bytes of text, whatever its own size.
 _MEDIA_BYTES = 4096
 _ABSENT = Raw(b"null")
-_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class BodyOutline(Struct):
@@ -75,7 +75,7 @@ def quick_outline(body: bytes) -> BodyOutline | None:
     """Returns None for a body that is not plain JSON in UTF-8, or whose model is no string."""
     try:
         return _decode(body)
-    except _ERRORS:
+    except DECODE_ERRORS:
         return None
 
 
@@ -106,8 +106,9 @@ def _parsed(raw: Raw) -> Any:
     try:
         if len(raw) > _MAX_OPENING_BYTES:
             return bytes(memoryview(raw)[:_STANDING_BYTES]).decode(errors="replace")
-        return msgspec.json.decode(raw)
-    except _ERRORS:
+        # This is the frontend's parser. msgspec takes values that are too deep for `repr`.
+        return from_json(bytes(raw))
+    except ValueError:
         return None
 
 
@@ -120,7 +121,7 @@ _Opening = msgspec.defstruct(
 def _opening(messages: Raw) -> tuple[Raw, ...]:
     try:
         return msgspec.structs.astuple(msgspec.json.decode(messages, type=_Opening))
-    except _ERRORS:
+    except DECODE_ERRORS:
         # The Responses API takes a bare string too.
         return (messages,)
 

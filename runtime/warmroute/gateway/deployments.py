@@ -14,6 +14,7 @@ import msgspec
 from warmroute.gateway.upstream import FrontendConnection
 from warmroute.observability.incidents import Incident, report
 from warmroute.protocol.endpoints import Endpoint
+from warmroute.protocol.errors import DECODE_ERRORS
 from warmroute.protocol.gateway import FORWARDED_HEADER, Forwarded, GatewayKey
 from warmroute.protocol.reports import STATUS_PATH, FrontendReport, ModelReport
 
@@ -97,7 +98,7 @@ class Deployment:
                     return NOT_TRUSTED if response.status in (401, 403) else f"HTTP {response.status}"
                 models = msgspec.json.decode(await response.read(), type=FrontendReport).models
                 self.model = max(models, key=lambda model: len(model.workers), default=None)
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        except (aiohttp.ClientError, OSError, *DECODE_ERRORS) as error:
             return describe(error)
         return None
 

@@ -15,6 +15,7 @@ import httptools
 import msgspec
 
 from warmroute.frontend.relay import ClientSocket
+from warmroute.protocol.errors import DECODE_ERRORS
 from warmroute.protocol.gateway import RECEIPT_HEADER, RECEIPT_MARK, Receipt
 
 _MARK = RECEIPT_MARK[0]
@@ -110,7 +111,7 @@ class Answer:
 
 
 def _read_receipt(content: bytes | bytearray) -> Receipt | None:
-    with suppress(msgspec.DecodeError):
+    with suppress(*DECODE_ERRORS):
         return _decode_receipt(content)
     return None
 

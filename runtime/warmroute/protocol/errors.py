@@ -3,6 +3,11 @@
 from enum import StrEnum
 from typing import ClassVar
 
+import msgspec
+
+# All that msgspec raises for malformed data. Text that is not UTF-8 and deep nesting are no DecodeError.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 class SetupError(Exception):
     """A process cannot start, and the user can fix that. The message is one line with the cause and the remedy."""

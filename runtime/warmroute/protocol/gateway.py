@@ -9,14 +9,18 @@ A gateway and its frontends are upgraded at different times, so a release may on
 
 import hmac
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORWARDED_HEADER = "x-warmroute-forwarded"
 RECEIPT_HEADER = "x-warmroute-receipt"
 # It comes between a stream's last event and its receipt. No event has this byte, since JSON escapes it.
 RECEIPT_MARK = b"\0"
+
+# A gateway adds these to counters, which are floats and cannot go down.
+_Tokens = Annotated[int, Meta(ge=0, lt=2**53)]
 
 
 class Forwarded(Struct, frozen=True, omit_defaults=True):
@@ -38,9 +42,9 @@ class Forwarded(Struct, frozen=True, omit_defaults=True):
 class Receipt(Struct, frozen=True, omit_defaults=True):
     """What a request has used, and how it stands."""
 
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: _Tokens = 0
+    cached_tokens: _Tokens = 0
+    completion_tokens: _Tokens = 0
     # The code of its error, if it has failed.
     error: str = ""
     # It was refused only because it `has_alternative`.

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from warmroute.bench.live.target import Answer, NoAnswerError
-from warmroute.engines.chunks import PromptDetails
-from warmroute.protocol.errors import first_line
+from warmroute.engines.chunks import Count, PromptDetails
+from warmroute.protocol.errors import DECODE_ERRORS, first_line
 from warmroute.protocol.sse import LineTooLongError, event_data
 
 _MAX_MESSAGE_CHARS = 300
@@ -33,8 +33,8 @@ class _Choice(msgspec.Struct):
 class _Usage(msgspec.Struct):
     """The server's own counts of tokens."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: PromptDetails | None = None
 
 
@@ -59,7 +59,7 @@ async def read_answer(body: AsyncIterable[bytes], prompt_tokens: int) -> Answer:
             continue
         try:
             chunk = _decode(data)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except DECODE_ERRORS as error:
             raise NoAnswerError("bad_stream", f"an event is not a completion chunk ({error})") from None
         if chunk.error:
             raise NoAnswerError("error_event", error_message(data))
@@ -79,12 +79,13 @@ def error_message(body: bytes) -> str:
     """From OpenAI's shape, one of those near it, or plain text."""
     try:
         found = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeError):
-        found = body.decode(errors="replace")
-    for key in ("error", "message", "detail"):
-        if isinstance(found, dict):
-            found = found.get(key, found)
-    return first_line(str(found).strip() or "no message")[:_MAX_MESSAGE_CHARS]
+        for key in ("error", "message", "detail"):
+            if isinstance(found, dict):
+                found = found.get(key, found)
+        message = str(found)
+    except DECODE_ERRORS:
+        message = body.decode(errors="replace")
+    return first_line(message.strip() or "no message")[:_MAX_MESSAGE_CHARS]
 
 
 def _has_token(choice: _Choice) -> bool:

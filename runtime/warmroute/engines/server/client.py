@@ -13,7 +13,7 @@ import msgspec
 
 from warmroute.engines.engine import EngineDiedError
 from warmroute.observability.traces import engine_headers
-from warmroute.protocol.errors import ErrorCode, RequestError, SetupError, first_line
+from warmroute.protocol.errors import DECODE_ERRORS, ErrorCode, RequestError, SetupError, first_line
 from warmroute.protocol.sse import event_data
 
 KEY_VARIABLE = "WARMROUTE_SERVER_API_KEY"
@@ -146,7 +146,7 @@ class ServerClient:
             await self.check_health()
             message = f"the connection to the server broke ({first_line(error)}): send the request again"
             raise RequestError(message, code=ErrorCode.UNAVAILABLE) from None
-        except msgspec.DecodeError as error:
+        except DECODE_ERRORS as error:
             await self.check_health()
             raise RequestError(f"cannot read the server's answer ({error})", code=ErrorCode.ENGINE) from None
 
@@ -161,7 +161,7 @@ class ServerClient:
 
 
 def _problem(body: bytes) -> _Problem:
-    with suppress(msgspec.DecodeError):
+    with suppress(*DECODE_ERRORS):
         return msgspec.json.decode(body, type=_ErrorBody).error
     return _Problem()
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from warmroute.engines.server.client import ServerClient, StatusError
-from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.errors import DECODE_ERRORS, SetupError, first_line
 
 _log = logging.getLogger(__name__)
 _TCP = re.compile(r"tcp://(.+):(\d{1,5})")
@@ -68,7 +68,7 @@ def on_host(address: str, host: str) -> str:
 
 
 async def _announced(client: ServerClient) -> list[EventSource]:
-    with suppress(StatusError, msgspec.DecodeError):
+    with suppress(StatusError, *DECODE_ERRORS):
         return list(msgspec.json.decode(await client.get("/kv_event_sources"), type=dict[str, EventSource]).values())
     return []
 

@@ -19,7 +19,7 @@ from warmroute.engines.engine import EngineSettings
 from warmroute.engines.server.bodies import CompletionChunk
 from warmroute.engines.server.client import KEY_VARIABLE, ServerClient, StatusError
 from warmroute.protocol.card import ModelCard
-from warmroute.protocol.errors import RequestError, SetupError, first_line
+from warmroute.protocol.errors import DECODE_ERRORS, RequestError, SetupError, first_line
 from warmroute.text.template import ChatTemplate
 from warmroute.text.tokenizer import Tokenizer
 
@@ -99,7 +99,7 @@ async def _wait_for_models(client: ServerClient) -> list[ListedModel]:
     while True:
         try:
             return msgspec.json.decode(await client.get("/v1/models"), type=_Models).data
-        except (OSError, StatusError, msgspec.DecodeError) as error:
+        except (OSError, StatusError, *DECODE_ERRORS) as error:
             status = error.status if isinstance(error, StatusError) else HTTPStatus.OK
             if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 message = f"the server at {client.url} refuses us (HTTP {status}): set {KEY_VARIABLE} to its API key"
