@@ -30,6 +30,7 @@ SECTIONS = {
     "simulate": ("simulator.md", "Flags"),
     "plan": ("sizing.md", "Flags"),
     "status": ("observing.md", "Status"),
+    "verify": ("verify.md", "Flags"),
 }
 # `run` settles these after parsing, since it must know whether they were given, or what kind of process it is.
 LATE_DEFAULTS = {

@@ -12,6 +12,7 @@ from warmroute.cli.parser import DEFAULT_URL, Parser
 from warmroute.cli.plan.flags import add_plan
 from warmroute.cli.simulate.flags import add_simulate
 from warmroute.cli.status.flags import add_status, add_wait
+from warmroute.cli.verify.flags import add_verify
 from warmroute.engines.flags import count, duration, json_object
 from warmroute.engines.machine import ENGINES, is_engine_installed
 
@@ -243,6 +244,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     add_plan(command("plan", "Find the cheapest GPUs that serve some traffic within a target."))
     add_status(command("status", "Show a deployment's workers and queue, or a gateway's models and its teams' usage."))
     add_wait(command("wait", "Wait until a resource's latest change is serving, and fail if it has failed."))
+    add_verify(command("verify", "Check that an endpoint answers on each API, uses its cache, and how fast it is."))
     add_bench(command("bench", "Measure an engine or a server: sweep sizes, or replay traffic."))
 
     for name in ("up", "run", "gateway"):

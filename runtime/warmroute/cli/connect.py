@@ -38,7 +38,7 @@ class _Models(Struct):
 
 
 def main(arguments: argparse.Namespace) -> None:
-    model = _choose(asyncio.run(_list_models(arguments.url)), arguments.model)
+    model = asyncio.run(find_model(arguments.url, arguments.model))
     url, has_key = without_password(arguments.url), bool(os.environ.get(CLIENT_KEY_VARIABLE, "").strip())
     if printable(model.id + url) != model.id + url:
         raise SetupError(f"the name {model.id!r} or the URL has a control character, which settings cannot hold")
@@ -48,9 +48,9 @@ def main(arguments: argparse.Namespace) -> None:
     print("\n".join(settings(url, model, has_key)))
 
 
-async def _list_models(url: str) -> list[_Model]:
+async def find_model(url: str, name: str | None) -> _Model:
     async with new_session(url) as http:
-        return (await get_json(http, url, "/v1/models", _Models)).data
+        return _choose((await get_json(http, url, "/v1/models", _Models)).data, name)
 
 
 def _choose(models: Sequence[_Model], name: str | None) -> _Model:

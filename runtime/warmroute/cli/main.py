@@ -13,7 +13,7 @@ from warmroute.cli.streams import guarding_streams
 from warmroute.observability.logs import ERROR_PREFIX, configure_logging, leave_termination_message, say
 
 # The commands that have a package, and not one module.
-_PACKAGES = ("bench", "plan", "simulate", "status", "up")
+_PACKAGES = ("bench", "plan", "simulate", "status", "up", "verify")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

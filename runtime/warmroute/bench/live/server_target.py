@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import string
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from random import Random
 from typing import Any
@@ -14,7 +14,7 @@ import msgspec
 
 from warmroute.bench.live.events import error_message, read_answer
 from warmroute.bench.live.target import API_KEY_VARIABLE, Answer, NoAnswerError, fresh_prompt, remedy
-from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.errors import DECODE_ERRORS, SetupError, first_line
 
 # Each is one token, with the space before it, in the usual tokenizers.
 _WORDS = (  # noqa: SIM905
@@ -69,10 +69,10 @@ class ServerTarget:
             token_ids, choices = self._token_ids, len(self._token_ids)
             body["prompt"] = [token_ids[n % choices] for n in prompt]
         else:
-            text = " ".join([_WORDS[n % len(_WORDS)] for n in prompt])
+            text = as_text(prompt)
             body |= {"messages": [{"role": "user", "content": text}]} if self.form == "chat" else {"prompt": text}
         route = "chat/completions" if self.form == "chat" else "completions"
-        async with self._ask(f"{self._url}/{route}", body) as response:
+        async with self.ask(f"{self._url}/{route}", body) as response:
             return await read_answer(response.content.iter_any(), len(prompt))
 
     async def settle(self, model: str | None, form: str | None) -> None:
@@ -109,8 +109,8 @@ class ServerTarget:
     async def _find_model(self, name: str | None) -> None:
         models: list[_Model] = []
         try:
-            async with self._ask(f"{self._url}/models") as response:
-                with suppress(msgspec.DecodeError, UnicodeError):
+            async with self.ask(f"{self._url}/models") as response:
+                with suppress(*DECODE_ERRORS):
                     models = msgspec.json.decode(await response.read(), type=_Models).data
         except NoAnswerError as error:
             if error.kind not in _REFUSALS:
@@ -123,12 +123,13 @@ class ServerTarget:
 
     async def _find_token_ids(self) -> None:
         body = {"model": self.model, "prompt": _VOCABULARY_TEXT, "add_special_tokens": False}
-        with suppress(NoAnswerError, msgspec.DecodeError, UnicodeError):
-            async with self._ask(f"{self._url.removesuffix('/v1')}/tokenize", body) as response:
+        with suppress(NoAnswerError, *DECODE_ERRORS):
+            async with self.ask(f"{self._url.removesuffix('/v1')}/tokenize", body) as response:
                 self._token_ids = sorted(set(msgspec.json.decode(await response.read(), type=_Tokenized).tokens))
 
     @asynccontextmanager
-    async def _ask(self, url: str, body: dict[str, Any] | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def ask(self, url: str, body: dict[str, Any] | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a response whose status is 200, or raises NoAnswerError. The time-out covers its reading too."""
         method, data = ("POST", msgspec.json.encode(body)) if body else ("GET", None)
         try:
             async with (
@@ -150,17 +151,30 @@ class ServerTarget:
             raise NoAnswerError("cut_short", first_line(error)) from None
 
 
-@asynccontextmanager
-async def connect(url: str, *, model: str | None, form: str | None, timeout_s: float) -> AsyncIterator[ServerTarget]:
-    """`url` is what OpenAI's clients call the base URL."""
+def as_text(prompt: Sequence[int]) -> str:
+    return " ".join([_WORDS[n % len(_WORDS)] for n in prompt])
+
+
+def key_headers() -> dict[str, str]:
+    """Returns the headers of a request with a JSON body and the user's key."""
     headers = {"content-type": "application/json"}
     if key := os.environ.get(API_KEY_VARIABLE, "").strip():
         if not (key.isascii() and key.isprintable()):
             raise SetupError(f"{API_KEY_VARIABLE} has characters that a header cannot: set it to one key")
         headers["authorization"] = f"Bearer {key}"
+    return headers
+
+
+def open_session(headers: Mapping[str, str]) -> aiohttp.ClientSession:
     # With a limit on connections, the load would no longer be open-loop.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-    async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
+    return aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout())
+
+
+@asynccontextmanager
+async def connect(url: str, *, model: str | None, form: str | None, timeout_s: float) -> AsyncIterator[ServerTarget]:
+    """`url` is what OpenAI's clients call the base URL."""
+    async with open_session(key_headers()) as session:
         target = ServerTarget(session, url, timeout_s)
         try:
             await target.settle(model, form)
