@@ -47,7 +47,7 @@ async def check_load(server: ServerTarget, apis: ApiChecks, load: Load) -> Check
     elapsed_s, answers = time.perf_counter() - began_at, [answer for _, answer in timed]
     prompt_tokens, output_tokens = sum(a.prompt_tokens for a in answers), sum(a.output_tokens for a in answers)
     sizes = f"{prompt_tokens // len(answers):,} tokens in"
-    rates = f"{len(answers) / elapsed_s:,.1f} requests/s, {prompt_tokens / elapsed_s:,.0f} prompt tokens/s"
+    rates = f"{len(answers) / elapsed_s:,.2f} requests/s, {prompt_tokens / elapsed_s:,.0f} prompt tokens/s"
     times_s = {"Whole answer": [answer.last_token_at - sent_at for sent_at, answer in timed]}
     if output_tokens:
         sizes += f" and {output_tokens // len(answers):,} out"
