@@ -21,7 +21,13 @@ def pip_install(python: Path, *arguments: str | Path, silent: bool = False) -> b
     return subprocess.run(command, stdout=output, stderr=output).returncode == 0
 
 
-def ensure_environment(name: str, lock: str, install_first: Callable[[Path], None] | None = None) -> Path:
+def install_locked(python: Path, lock_file: Path, *options: str) -> None:
+    step(f"Installing warmroute and the packages in requirements/{lock_file.name}")
+    if not pip_install(python, "--quiet", "--no-deps", *options, "--requirement", lock_file, "--editable", ROOT):
+        sys.exit("error: pip failed, as it says above: check the network, then run the command again")
+
+
+def ensure_environment(name: str, lock: str, install: Callable[[Path, Path], None] = install_locked) -> Path:
     """The environment's Python. Installs only when the lock file or the project's definition has changed."""
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"error: this is Python {sys.version.split()[0]}: run the command with Python 3.11 or later")
@@ -35,11 +41,7 @@ def ensure_environment(name: str, lock: str, install_first: Callable[[Path], Non
     step(f"Creating {name}")
     if subprocess.run([sys.executable, "-m", "venv", "--clear", folder], capture_output=True).returncode:
         sys.exit(f"error: cannot create {folder}: check that it is writable, and on Debian install python3-venv")
-    if install_first:
-        install_first(python)
-    step(f"Installing warmroute and the packages in requirements/{lock}")
-    if not pip_install(python, "--quiet", "--no-deps", "--requirement", lock_file, "--editable", ROOT):
-        sys.exit("error: pip failed, as it says above: check the network, then run the command again")
+    install(python, lock_file)
     stamp.write_text(wanted)
     return python
 

@@ -13,18 +13,19 @@ VERSION = "2.13.0"
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
-def install_torch(python: Path, *, cuda: bool) -> None:
+def install_torch(python: Path, *options: str, cuda: bool) -> None:
+    """`options` are for pip."""
     chosen = os.environ.get("WARMROUTE_TORCH")
     # On Linux the usual build brings several GB of CUDA. Elsewhere it has none.
     if chosen or cuda or sys.platform != "linux":
         step(f"Installing {chosen or 'torch'}")
-        installed = pip_install(python, "--quiet", chosen or f"torch=={VERSION}")
+        installed = pip_install(python, "--quiet", *options, chosen or f"torch=={VERSION}")
     else:
-        step("Installing the CPU build of torch, which takes about a minute")
+        step("Installing the CPU build of torch")
         cpu_build = f"torch=={VERSION}+cpu"
         # A configured mirror may have it. PyTorch's own index is the usual place.
-        installed = pip_install(python, cpu_build, silent=True) or pip_install(
-            python, "--quiet", "--retries=1", "--timeout=20", f"--index-url={_CPU_INDEX}", cpu_build
+        installed = pip_install(python, *options, cpu_build, silent=True) or pip_install(
+            python, "--quiet", "--retries=1", "--timeout=20", f"--index-url={_CPU_INDEX}", *options, cpu_build
         )
     if not installed:
         sys.exit(

@@ -1,6 +1,7 @@
 """`warmroute status` for a resource. No pod runs here, so e2e/pods has the frontends that answer."""
 
 import json
+import re
 import time
 
 import pytest
@@ -60,6 +61,8 @@ def test_the_last_scaling_is_shown_and_outlasts_the_operator(cluster, namespace,
     assert "Ready        no (Starting)" in text
     assert "0 of 2 ready, autoscaled between 1 and 2" in text
     assert " s ago: the limits have changed" in text
+    assert re.search(r"Starting +chat-worker-\S+: node for \d+ s", text)
+    assert resource()["status"]["starting"]["phase"] == "node"
 
 
 def test_the_documented_role_is_needed_and_is_enough(cluster, namespace, operator, status):

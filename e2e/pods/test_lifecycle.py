@@ -117,6 +117,9 @@ def test_the_budget_spaces_evictions_out_but_does_not_block_a_drain_for_good(own
 def test_a_slow_load_is_not_killed_and_meanwhile_an_idle_operator_writes_nothing(
     own_cluster, namespace, serve, connect
 ):
+    def slow_status():
+        return cluster.get("-n", namespace, "llmd/slow")["status"]
+
     cluster = own_cluster
     serve("idle", **SIM, autoscaling={"minReplicas": 0, "maxReplicas": 2})
     files = {"engine.py": SLOW_ENGINE, "tokenizer.json": built_in_card(100).tokenizer_json}
@@ -128,6 +131,8 @@ def test_a_slow_load_is_not_killed_and_meanwhile_an_idle_operator_writes_nothing
     worker = {"gpus": 2, "podTemplate": {"spec": pod}}
     cluster.apply(namespace, llm_deployment("slow", model="/engine", engine="pytok:/engine/engine.py", worker=worker))
     cluster.kubectl("wait", "-n", namespace, "--for=jsonpath={.status.readyFrontends}=1", "llmd/slow", "--timeout=60s")
+    # Each phase of a start is one write, and this one lasts.
+    wait_until(lambda: slow_status().get("starting", {}).get("phase") == "load", lambda: str(slow_status()), 120)
     time.sleep(3)
 
     writes = cluster.operator_writes()

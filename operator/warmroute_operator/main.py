@@ -98,7 +98,9 @@ async def run_operator(options: OperatorSettings) -> None:
                 queue = WorkQueue(tasks, reconcile, expected_errors=(ApiError, aiohttp.ClientError, OSError))
                 turns = UpgradeTurns(cluster, namespaces, options.max_upgrades, queue.request)
                 controllers: list[Controller[Any]] = [
-                    LLMDeploymentController(cluster, defaults, options.platform, turns, http, tasks, queue.request),
+                    LLMDeploymentController(
+                        cluster, defaults, options.platform, turns, metrics, http, tasks, queue.request
+                    ),
                     LLMGatewayController(cluster, defaults, options.platform, http, tasks, queue.request),
                 ]
                 reconciler = Reconciler(cluster, controllers)

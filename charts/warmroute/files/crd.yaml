@@ -684,6 +684,73 @@ spec:
                 - to
                 - reason
                 type: object
+              starting:
+                description: Of the workers that are starting, the one that began first. Absent when there is none.
+                properties:
+                  pod:
+                    description: The worker's pod.
+                    type: string
+                  phase:
+                    description: node, image, init, download, load, compile or warm-up.
+                    type: string
+                  since:
+                    description: When that phase began.
+                    type: string
+                  downloadedPercent:
+                    type: integer
+                    description: During a download, how much has arrived, in steps of 10.
+                  phases:
+                    description: The phases before it.
+                    items:
+                      description: One phase of a worker's start.
+                      properties:
+                        name:
+                          description: node, image, init, download, load, compile or warm-up.
+                          type: string
+                        seconds:
+                          description: How long it took.
+                          type: integer
+                      required: &id006
+                      - name
+                      - seconds
+                      type: object
+                    type: array
+                required:
+                - pod
+                - phase
+                - since
+                type: object
+              lastStart:
+                description: The start of the newest worker that has become warm, outside the prefill pool.
+                properties:
+                  pod:
+                    description: The worker's pod, which may have gone since.
+                    type: string
+                  time:
+                    description: When the pod was created.
+                    type: string
+                  seconds:
+                    description: How long it took from then until the worker was warm.
+                    type: integer
+                  phases:
+                    description: Where that time went.
+                    items:
+                      description: One phase of a worker's start.
+                      properties:
+                        name:
+                          description: node, image, init, download, load, compile or warm-up.
+                          type: string
+                        seconds:
+                          description: How long it took.
+                          type: integer
+                      required: *id006
+                      type: object
+                    type: array
+                required:
+                - pod
+                - time
+                - seconds
+                type: object
               state:
                 description: In one word, the first problem, or else what the resource is doing.
                 type: string

@@ -4,17 +4,24 @@ import os
 import shutil
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
 import vllm
+from vllm.compilation.caching import compute_env_and_config_hashes
 
 from e2e.harness.engines import VLLM_ARGS
 from runtime_tests.support.stack import Stack, text_of
+from warmroute.engines.cache_volume import keep_kernels_on
 from warmroute.engines.catalog import load_engine
 from warmroute.engines.engine import EngineSettings
+from warmroute.engines.start_timer import START
+from warmroute.engines.vllm import transfers
 from warmroute.engines.vllm.arguments import parse_serve_flags
+from warmroute.engines.vllm.cache import VllmCache
 from warmroute.engines.vllm.config import serve_config
+from warmroute.engines.vllm.phases import PHASE_WORDS
 from warmroute.protocol.errors import SetupError
 
 pytestmark = pytest.mark.timeout(300)
@@ -67,6 +74,25 @@ def test_a_release_that_has_not_been_tested_says_so(monkeypatch, caplog):
     assert "vLLM 9.9.0 has not been tested" in caplog.text
 
 
+def test_the_runner_for_gpus_logs_the_words_that_mark_the_phases():
+    source = (Path(vllm.__file__).parent / "v1/worker/gpu/model_runner.py").read_bytes()
+
+    assert [PHASE_WORDS[phase] in source for phase in ("load", "compile")] == [True, True]
+
+
+@pytest.mark.parametrize("role", [None, "prefill"])
+def test_two_pods_with_one_cache_volume_have_one_key_for_their_compiled_model(monkeypatch, tmp_path, role):
+    monkeypatch.setattr(transfers, "check_nixl", lambda: None)
+
+    def key(host):
+        with mock.patch.dict(os.environ, VLLM_HOST_IP=host), closing(VllmCache()) as cache:
+            keep_kernels_on(tmp_path, os.environ)
+            config = serve_config(str(TINY), "m", VLLM_ARGS, cache.events_config, role=role, host=host)
+            return compute_env_and_config_hashes(config.resolved)[:2]
+
+    assert key("127.0.0.1") == key("127.0.0.2")
+
+
 def test_a_start_that_fails_in_a_process_of_the_engines_gives_vllms_own_error(tmp_path):
     shutil.copytree(TINY, broken := tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(bytes(100))
@@ -93,6 +119,7 @@ async def test_a_tokenizer_that_exists_only_as_python_code_is_run_by_the_worker(
             completion = await stack.complete("né", echo=True, **only_x)
             tokens = await stack.client.post("/tokenize", json={"messages": [{"role": "user", "content": "né"}]})
 
+    assert list(START.report().seconds) == ["init", "load", "compile", "warm-up"]
     assert engine.card.tokenizer_json == ""
     assert chat["prompt_token_ids"] == tokens.json()["tokens"] == tokenizer.encode("né!", add_special_tokens=False)
     assert (chat["choices"][0]["message"]["content"], text_of(completion)) == ("xxx", "néxxx")

@@ -67,6 +67,18 @@ def test_a_queue_that_holds_steady_is_sized_by_its_clients_unless_it_is_refusing
     assert scaler.replicas == target
 
 
+@pytest.mark.parametrize(("start_s", "target"), [(0, 5), (90, 5), (300, 6), (600, 7), (20_000, 7)])
+def test_a_slow_start_gets_the_workers_that_clear_what_piles_up_meanwhile(start_s, target):
+    scaler = Scaler(settings(), 1, 0)
+    scaler.configure(settings(), start_s=start_s)
+    worker = WorkerDemand("only", "", 8, 0, 1, 0)
+
+    for second in range(1, 121):
+        scaler.decide(second, {0: FrontendDemand(23 * second, 31 * second, 8 * second, [worker])})
+
+    assert scaler.replicas == target
+
+
 def test_a_surge_gets_two_workers_more_than_the_average_of_arrivals_asks_for():
     scaler = Scaler(settings(), 1, 0)
     worker = WorkerDemand("only", "", 8, 0, 1, 0)

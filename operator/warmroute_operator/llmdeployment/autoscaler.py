@@ -38,8 +38,8 @@ class Autoscaler:
         self._leaving: set[str] = set()
         self._heard_at = time.monotonic()
 
-    def update(self, settings: Autoscaling, pods: Sequence[Manifest], *, is_degraded: bool) -> None:
-        if decision := self._scaler.configure(settings, is_degraded=is_degraded):
+    def update(self, settings: Autoscaling, pods: Sequence[Manifest], *, is_degraded: bool, start_s: float = 0) -> None:
+        if decision := self._scaler.configure(settings, is_degraded=is_degraded, start_s=start_s):
             self._decisions.append(decision)
         # One that is unready may be overloaded, and then has the longest queue. One that is shutting down can still
         # have requests that wait for a worker.

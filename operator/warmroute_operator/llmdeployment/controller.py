@@ -9,6 +9,7 @@ from functools import partial
 import aiohttp
 
 from warmroute.protocol.reports import ADAPTERS_PATH, AdapterReport
+from warmroute.protocol.starts import START_PATH, StartReport
 from warmroute.spec.models import Pool, Spec
 from warmroute.spec.platform import Platform
 from warmroute.spec.pod_fields import check_shapes
@@ -28,7 +29,9 @@ from warmroute_operator.llmdeployment.planner import (
 )
 from warmroute_operator.llmdeployment.rollout import settings_hash
 from warmroute_operator.llmdeployment.scaling import PrefillScaler, Scaler
+from warmroute_operator.llmdeployment.starts import gist, pods_to_ask
 from warmroute_operator.llmdeployment.turns import UpgradeTurns
+from warmroute_operator.metrics import OperatorMetrics
 from warmroute_operator.names import pods_of
 from warmroute_operator.objects import (
     CONFIG_MAP,
@@ -45,7 +48,7 @@ from warmroute_operator.objects import (
 )
 from warmroute_operator.plan import Observed, Plan
 from warmroute_operator.pod_events import events_of_slow_pods
-from warmroute_operator.pod_reports import PodReports
+from warmroute_operator.pod_reports import LatestReports, PodReports
 from warmroute_operator.problems import Evidence
 
 
@@ -62,6 +65,7 @@ class LLMDeploymentController:
         defaults: PodDefaults,
         platform: Platform,
         turns: UpgradeTurns,
+        metrics: OperatorMetrics,
         http: aiohttp.ClientSession,
         tasks: asyncio.TaskGroup,
         request_reconcile: Callable[[Key], None],
@@ -70,10 +74,12 @@ class LLMDeploymentController:
         self._defaults = defaults
         self._platform = platform
         self._turns = turns
+        self._metrics = metrics
         self._http = http
         self._tasks = tasks
         self._request_reconcile = request_reconcile
         self._adapter_reports = PodReports(ADAPTERS_PATH, list[AdapterReport], http, tasks, request_reconcile)
+        self._start_reports = LatestReports(START_PATH, StartReport, gist, http, tasks, request_reconcile)
         self._autoscalers: dict[tuple[Key, Pool], tuple[Autoscaler, asyncio.Task[None]]] = {}
 
     async def observe(self, observed: Observed) -> Facts:
@@ -82,20 +88,22 @@ class LLMDeploymentController:
             await events_of_slow_pods(self._cluster, observed, (*COMPONENTS, CHECK, MEMBER)),
         )
         has_turn = await self._turns.has_turn(resource)
+        starts = self._start_reports.follow(Key.of(resource), pods_to_ask(resource, observed.of_kind(POD)))
+        self._metrics.show_start(Key.of(resource), _last_start(observed).get("phases", []))
         try:
             own_spec = parse_spec(resource["spec"])
             spec = self._platform.apply(own_spec)
             check_shapes(spec)
         except SpecError as error:
-            return Facts(
-                error, pod_events=events, scaling=self._sync_autoscalers(observed, scaling_part(resource), events)
-            )
+            scaling = self._sync_autoscalers(observed, scaling_part(resource), events)
+            return Facts(error, pod_events=events, scaling=scaling, starts=starts)
         settings, scaling = (
             settings_hash(own_spec, resource["metadata"]["uid"]),
             self._sync_autoscalers(observed, spec, events),
         )
         adapters = await self._ask_about_adapters(observed, spec)
-        return Facts(spec, settings, has_turn, events, scaling, secrets.token_hex(32), secrets.token_hex(32), adapters)
+        keys = secrets.token_hex(32), secrets.token_hex(32)
+        return Facts(spec, settings, has_turn, events, scaling, *keys, adapters, starts)
 
     def plan(self, observed: Observed, facts: Facts) -> Plan:
         return plan_deployment(observed, facts, self._defaults)
@@ -111,6 +119,8 @@ class LLMDeploymentController:
         self._turns.release(key)
         self._stop_autoscalers(key, POOLS)
         self._adapter_reports.forget(key)
+        self._start_reports.forget(key)
+        self._metrics.show_start(key, [])
 
     async def _ask_about_adapters(self, observed: Observed, spec: Spec) -> AdapterReports:
         """The status keeps its list, even an empty one, until no frontend has an adapter any more."""
@@ -138,7 +148,13 @@ class LLMDeploymentController:
                 self._autoscalers[key, name] = new, self._tasks.create_task(new.run(self._http))
             autoscaler, _ = self._autoscalers[key, name]
             failing = failing_components(observed, Evidence(timestamp(observed.now), events))
-            autoscaler.update(pool.autoscaling, observed.of_kind(POD), is_degraded=name in failing)
+            start_s = _last_start(observed).get("seconds", 0)
+            autoscaler.update(pool.autoscaling, observed.of_kind(POD), is_degraded=name in failing, start_s=start_s)
             states[name] = autoscaler.state()
         self._stop_autoscalers(key, [name for name in POOLS if name not in states])
         return states
+
+
+def _last_start(observed: Observed) -> Manifest:
+    """A new one is seen here in the reconcile that the write of the status brings."""
+    return dict(observed.resource.get("status", {}).get("lastStart", {}))

@@ -18,6 +18,7 @@ from warmroute_operator.llmdeployment.manifests import children, pool_secret
 from warmroute_operator.llmdeployment.names import COMPONENTS, MEMBER, POOLS, Component, secret_name
 from warmroute_operator.llmdeployment.rollout import RolloutPlanner, is_more_open_than
 from warmroute_operator.llmdeployment.scaling import Decision, starting_replicas
+from warmroute_operator.llmdeployment.starts import StartReports
 from warmroute_operator.llmdeployment.status import FAILED_PHASES, Findings, Progress, plan_status
 from warmroute_operator.names import GATEWAY_KEY_SECRET, deployment_name, pods_of, revision_of
 from warmroute_operator.objects import (
@@ -91,6 +92,7 @@ class Facts:
     spare_key: str = field(default="", repr=False)
     spare_gateway_key: str = field(default="", repr=False)
     adapters: AdapterReports = field(default_factory=dict)
+    starts: StartReports = field(default_factory=dict)
 
 
 def plan_deployment(observed: Observed, facts: Facts, defaults: PodDefaults) -> Plan:
@@ -103,7 +105,7 @@ def plan_deployment(observed: Observed, facts: Facts, defaults: PodDefaults) -> 
         return Plan(placing, [], {}, "", needs_retry=True)
     counts = [Counts.of(_deployment(observed, component)) for component in COMPONENTS]
     prefill = counts[2] if "prefill" in pools or _deployment(observed, "prefill") else None
-    found = Findings(counts[0], counts[1], pods=pods, holdup=groups.holdup(), prefill=prefill)
+    found = Findings(counts[0], counts[1], pods=pods, holdup=groups.holdup(), prefill=prefill, starts=facts.starts)
     actions: list[Action] = []
     events = [
         Event("Normal", "Scaled", decision.message) for each in facts.scaling.values() for decision in each.decisions

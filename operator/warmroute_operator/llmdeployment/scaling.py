@@ -97,6 +97,8 @@ class PoolScaler(ABC):
         self.workers: list[WorkerDemand] = []
         # Whether the workers that are not ready are failing, and so not worth waiting for.
         self.is_degraded = False
+        # How long the last worker took from its pod's creation until it was warm. It is 0 until one has started.
+        self.start_s = 0.0
         self._now = self._active_at = now
         self._totals: dict[str, FrontendDemand] = {}
         # The needs of the scale-down delay that no later one exceeds, so the first is the highest.
@@ -106,9 +108,9 @@ class PoolScaler(ABC):
     def decide(self, now: float, reports: Mapping[str, FrontendDemand | None]) -> Decision | None:
         """`reports` has every frontend, with None for one that did not answer. Returns a change, if there is one."""
 
-    def configure(self, settings: Autoscaling, *, is_degraded: bool = False) -> Decision | None:
+    def configure(self, settings: Autoscaling, *, is_degraded: bool = False, start_s: float = 0) -> Decision | None:
         """Takes the present settings, and brings the target within their limits."""
-        self.settings, self.is_degraded = settings, is_degraded
+        self.settings, self.is_degraded, self.start_s = settings, is_degraded, start_s
         return self._move_to(self.replicas, "the limits have changed")
 
     def _move_to(self, wanted: int, reason: str) -> Decision | None:
@@ -212,6 +214,8 @@ class Scaler(PoolScaler):
         numbers += f", {self._arrivals_per_s:.1f} arriving a second"
         if rate := self._speed.requests_per_s():
             numbers += f", of which a worker completes {rate:.1f}"
+        if is_behind and self.start_s:
+            numbers += f"; a start takes {self.start_s:.0f} s"
         return self._move_to(wanted, numbers)
 
     def _count_since_last(self, heard: Mapping[str, FrontendDemand]) -> tuple[int, int]:
@@ -241,7 +245,11 @@ class Scaler(PoolScaler):
         to_keep_up = 2 * ready
         # A queue grows for as long as new workers load, so alone it would ask for far too many.
         if rate := self._speed.requests_per_s():
-            steady = max(self._arrivals_per_s / _UTILISATION, queued / _CLEARING_S) / rate
+            # What the ready workers cannot take piles up during a start, and has to be cleared afterwards. The limit is
+            # for a start that has waited for hours for a node.
+            backlog = max(0, self._arrivals_per_s - ready * rate) * min(self.start_s, _CLEARING_S)
+            with_backlog = self._arrivals_per_s + backlog / _CLEARING_S
+            steady = max(self._arrivals_per_s / _UTILISATION, queued / _CLEARING_S, with_backlog) / rate
             to_keep_up = math.ceil(max(steady, min(self._surge_per_s / rate, steady + _SURGE_WORKERS)))
         return max(1, ready, to_hold_them_all if is_standing else min(to_hold_them_all, to_keep_up))
 

@@ -10,6 +10,7 @@ from warmroute.spec.status import PrefillStatus, Scale, Status, Version
 from warmroute_operator.llmdeployment.adapters import AdapterFindings
 from warmroute_operator.llmdeployment.names import COMPONENTS, RETRY_ANNOTATION, container_of, service_url
 from warmroute_operator.llmdeployment.scaling import Decision
+from warmroute_operator.llmdeployment.starts import StartReports, last_start, starting
 from warmroute_operator.names import own_container, pods_of, revision_of, selector_text
 from warmroute_operator.objects import Manifest, is_active, is_ready
 from warmroute_operator.problems import Problem
@@ -68,6 +69,7 @@ class Findings:
     holdup: str | None = None
     # The prefill pool does not count toward Ready either, since requests are served without it.
     prefill: Counts | None = None
+    starts: StartReports = field(default_factory=dict)
 
     @property
     def summary(self) -> str:
@@ -110,6 +112,8 @@ def plan_status(body: Manifest, found: Findings, now: str) -> Manifest:
         ready_frontends=found.frontends.ready,
         selector=selector_text(name, "worker"),
         last_scale=_last_scale(body, found.decision or _edited_count(body, workers), now),
+        starting=starting(found.pods, found.starts, now),
+        last_start=last_start(body, found.pods, found.starts),
         state=next(map(str, filter(None, states)), verdicts["Ready"][1]),
         upgrade=progress.upgrade,
         models=_served_names(found.pods),

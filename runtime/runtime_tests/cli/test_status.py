@@ -15,12 +15,13 @@ from warmroute.cli.arguments import build_parser, parse_arguments
 from warmroute.cli.parser import UsageError
 from warmroute.cli.status import command
 from warmroute.cli.status import snapshot as snapshot_module
-from warmroute.cli.status.snapshot import Condition, FrontendStatus, Resource, Scaling, Snapshot, merge
+from warmroute.cli.status.snapshot import Condition, FrontendStatus, Resource, Scaling, Snapshot, WorkerStart, merge
 from warmroute.cli.status.text import status_lines
 from warmroute.frontend.reports import status_report
 from warmroute.observability.metrics import RecentTraffic, TrafficCounts
 from warmroute.protocol.errors import SetupError
 from warmroute.protocol.reports import FrontendReport, ModelReport, TrafficReport, WorkerReport
+from warmroute.protocol.starts import Download, StartReport
 
 PAGE = (ROOT / "docs/observing.md").read_text()
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -182,6 +183,19 @@ def test_a_resource_in_trouble_says_why_and_no_name_steers_the_terminal():
         r"Model m\r: 4 queued, 2 on 1 worker",
         "WORKER  STATE    RUNNING  WAITING  KV USED  KV FILLED  HIT RATE  PREDICTED",
         r"w\x9b   serving      2/8        0      25%        50%       76%          -",
+    ]
+
+
+def test_each_start_shows_its_phase_and_the_last_one_its_times():
+    download = StartReport("download", 75, {"node": 2, "image": 41, "init": 20}, Download(4 * 10**9, 16 * 10**9))
+    starting = [WorkerStart("one", download), WorkerStart("two", StartReport("node", 12))]
+    last = WorkerStart("old", StartReport(None, earlier_s={"image": 1, "load": 30}))
+    resource = Resource("team", "chat", 1, 3, 0, 8, [], None, starting, last)
+
+    assert status_lines(Snapshot(time=NOW, resource=resource, frontends=[], models=[]))[4:7] == [
+        "Starting     one: download for 75 s, 4.0 of 16.0 GB (25%), after node 2 s, image 41 s, init 20 s",
+        "             two: node for 12 s",
+        "Last start   31 s: image 1 s, load 30 s",
     ]
 
 

@@ -17,10 +17,11 @@ from warmroute.cli import access
 from warmroute.cli.listening import open_http
 from warmroute.cli.wiring import prepare_job, read_wiring
 from warmroute.discovery.registry import Registry
-from warmroute.engines.cache_volume import prepare_cache_volume
+from warmroute.engines.cache_volume import keep_kernels_on, prepare_cache_volume
 from warmroute.engines.catalog import kind_of, load_engine, run_member
 from warmroute.engines.check import check_engine
 from warmroute.engines.engine import Engine, EngineDiedError, EngineSettings, Node
+from warmroute.engines.start_timer import START
 from warmroute.frontend.adapters import AdapterFile
 from warmroute.frontend.auth import ApiKeys
 from warmroute.frontend.frontend import Frontend
@@ -49,6 +50,7 @@ from warmroute.serving.sockets import (
     listen,
     local_endpoint,
 )
+from warmroute.serving.starting import answering_while_loading, log_the_start
 from warmroute.spec.adapters import ADAPTER_ENGINES, ENABLE_LORA_FLAG
 from warmroute.spec.commands import CACHE_VOLUME_VARIABLE, DRAIN_TIMEOUT_S, STUCK_TIMEOUT_S
 from warmroute.spec.engine_flags import engine_words
@@ -67,6 +69,7 @@ def main(arguments: argparse.Namespace) -> None:
         process = _RunCommand(arguments, cleanup)
         if folder := os.environ.get(CACHE_VOLUME_VARIABLE):
             prepare_cache_volume(Path(folder))
+            keep_kernels_on(Path(folder), os.environ)
         if arguments.check:
             process.check()
             return
@@ -136,7 +139,12 @@ class _RunCommand:
         place = f" at {http}/v1{grpc_note(grpc_listener)}"
         taken_names = [wiring.name or "", *(arguments.aliases or ())]
         adapter_file = AdapterFile(arguments.adapters_file, taken_names) if arguments.adapters_file else None
-        local = self._local_worker(http.port)
+        if wiring.joins or not wiring.routes:
+            log_the_start()
+        with ExitStack() as loading:
+            if wiring.joins and (admin := settings.admin_listener):
+                loading.enter_context(answering_while_loading(admin, settings.admin_hosts, wiring.name or ""))
+            local = self._local_worker(http.port)
         name, timeout_s = local.record.model_name if local else wiring.name, arguments.drain_timeout
         if timeout_s is None:
             timeout_s = DRAIN_TIMEOUT_S["worker" if wiring.joins else "frontend"]
@@ -282,7 +290,9 @@ class _RunCommand:
             host = arguments.advertise_host or advertised_host(host, self._etcd[0])
         group = None
         if self._nodes > 1:
+            START.wait_for("node")
             group = gather_members(arguments.host, arguments.group_port or GROUP_PORT, self._nodes, self._key)
+            START.wait_for(None)
         engine = self._engine(http_port, group.node if group else None, host)
         self._cleanup.callback(engine.close)
         self._loop.run(engine.finish_loading())

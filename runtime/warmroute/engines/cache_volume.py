@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,3 +26,20 @@ def prepare_cache_volume(folder: Path) -> None:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_S:
                 path.unlink()
+
+
+def keep_kernels_on(folder: Path, environment: MutableMapping[str, str]) -> None:
+    """The volume is a worker's home, where most caches lie anyway. This sees to the rest. The user's own values win."""
+    defaults = {
+        # These three would lie in /tmp. vLLM moves the first by itself, but only once it compiles the whole model.
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / ".cache/torchinductor"),
+        "CUTE_DSL_CACHE_DIR": str(folder / ".cache/cute_dsl"),
+        "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": str(folder / ".cache/flash_attention"),
+        # The most that the CUDA driver allows. It would evict one model's kernels for another's.
+        "CUDA_CACHE_MAXSIZE": str(4 << 30),
+        # vLLM's key for a compiled model has this port in it, so a free one picked at random would never hit. A pod has
+        # all ports to itself, and this is vLLM's default.
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": "5600",
+    }
+    for name, value in defaults.items():
+        environment.setdefault(name, value)

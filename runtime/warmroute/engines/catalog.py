@@ -16,6 +16,7 @@ from warmroute.engines.machine import ENGINES, LIBRARIES, best_engine, is_engine
 from warmroute.engines.model_files import fetch_model
 from warmroute.engines.parser_choice import Parsers, choose_parsers
 from warmroute.engines.pooling import pooling_task, read_task_flags, refuse_role
+from warmroute.engines.start_timer import START
 from warmroute.engines.tagged_answers import TaggedChats, is_tagged
 from warmroute.engines.vllm.environment import prepare_environment
 from warmroute.protocol.errors import SetupError, first_line
@@ -101,6 +102,7 @@ def _load_pooling(engine: str, settings: EngineSettings, task: PoolingTask) -> E
     if engine == "sim":
         from warmroute.engines.sim.pooling import SimPoolingEngine
 
+        START.reach("load")
         return SimPoolingEngine(settings, task)
     if not is_installed("sentence_transformers"):
         raise SetupError(
@@ -166,6 +168,9 @@ def _load_with_chat_flags(engine: str, settings: EngineSettings) -> Engine:
 
 
 def _load_other(engine: str, settings: EngineSettings) -> Engine:
+    # That engine is slow to import, and says itself when it loads.
+    if engine != "transformers":
+        START.reach("load")
     if engine == "sim":
         from warmroute.engines.sim.engine import SimEngine
 

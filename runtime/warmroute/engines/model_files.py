@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from warmroute.engines.downloads import timing_downloads
 from warmroute.engines.fingerprint import fingerprint
 from warmroute.protocol.errors import ModelUnavailableError, SetupError, first_line
 
@@ -13,7 +14,16 @@ _WEIGHT_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.py
 
 def fetch_model(model: str, revision: str | None, *, weights: bool) -> Path:
     """Returns the folder that holds the model. For a hub model its name is the commit."""
-    return fetch_files(model, revision, _WEIGHT_FILES if weights else _DESCRIPTION_FILES)
+    if not weights:
+        return fetch_files(model, revision, _DESCRIPTION_FILES)
+    with timing_downloads(model, hub_cache()):
+        return fetch_files(model, revision, _WEIGHT_FILES)
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
 
 
 def fetch_files(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -17,6 +17,7 @@ from warmroute.engines.fingerprint import unchanged_while_loading
 from warmroute.engines.flags import EngineFlags, count, json_object
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.engines.pooling import PoolingEngine, Tokens, add_task_flags, uncached_info
+from warmroute.engines.start_timer import START
 from warmroute.protocol.errors import RequestError, SetupError, first_line
 from warmroute.protocol.pooling import PoolingOptions, PoolingTask
 from warmroute.protocol.requests import TokenRequest
@@ -52,6 +53,7 @@ class SentenceTransformersEngine(PoolingEngine):
         super().__init__()
         flags = read_pooling_flags(settings.args)
         folder = fetch_model(model, flags.revision, weights=True)
+        START.reach("load")
         self.accelerator = "cuda" if torch.cuda.is_available() else "cpu"
         transformers.logging.disable_progress_bar()
         kind = sentence_transformers.SentenceTransformer if task == "embed" else sentence_transformers.CrossEncoder

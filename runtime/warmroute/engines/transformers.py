@@ -27,6 +27,7 @@ from warmroute.engines.generation_config import add_generation_flags, generation
 from warmroute.engines.grammars import Vocabulary
 from warmroute.engines.model_files import fetch_model, model_source
 from warmroute.engines.pooling import add_task_flags
+from warmroute.engines.start_timer import START
 from warmroute.engines.transformers_batches import BatchedRequest, BatchHooks
 from warmroute.engines.transformers_sampler import Sampler
 from warmroute.protocol.errors import RequestError, SetupError, first_line
@@ -61,6 +62,7 @@ class TransformersEngine(Engine):
     def __init__(self, model: str, settings: EngineSettings) -> None:
         flags = read_flags(settings.args)
         folder = fetch_model(model, flags.revision, weights=True)
+        START.reach("load")
         defaults = generation_defaults(folder, flags)
         self.sampling_defaults = defaults.sampling
         self._max_logprobs: int = flags.max_logprobs
@@ -113,6 +115,7 @@ class TransformersEngine(Engine):
                 use_async_batching=False,
             ),
         )
+        START.reach("warm-up")
         self._manager.warmup()
         self._hooks = BatchHooks(network, self._manager.batch_processor)
         self._manager.start()

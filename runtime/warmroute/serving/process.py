@@ -19,15 +19,18 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from warmroute.discovery.registry import Registry
+from warmroute.engines.start_timer import START
 from warmroute.frontend.apis.routes import add_api_routes
 from warmroute.frontend.frontend import Frontend
 from warmroute.observability.incidents import Incident, report
 from warmroute.protocol.errors import ErrorCode, RequestError
 from warmroute.protocol.registration import ModelRecord
+from warmroute.protocol.starts import START_PATH
 from warmroute.routing.workers import count_workers
 from warmroute.serving.app import AdminRoutes
 from warmroute.serving.exiting import exit_soon_at_the_latest
 from warmroute.serving.http import HttpServer
+from warmroute.serving.starting import start_response
 from warmroute.worker.metrics import WorkerMetrics
 from warmroute.worker.worker import WorkerServer
 
@@ -76,12 +79,18 @@ async def run_frontend(
         return
 
     async def listings() -> AsyncIterator[list[ModelRecord]]:
-        await workers.worker.warm_up()
+        await _warm_up(workers.worker)
         yield workers.records
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_run_worker(workers, is_stopping))
         tasks.create_task(frontend.run(listings()))
+
+
+async def _warm_up(worker: WorkerServer) -> None:
+    START.reach("warm-up")
+    await worker.warm_up()
+    START.finish()
 
 
 async def _run_worker(listening: ListeningWorker, is_stopping: Callable[[], bool]) -> None:
@@ -258,7 +267,9 @@ class WorkerProcess(ServerProcess):
     ) -> None:
         routes = AdminRoutes(self.is_ready, metrics)
         app = routes.new_app(http.allowed_origins, http.allowed_hosts)
-        super().__init__(http, app, routes.new_app((), http.admin_hosts), drain_timeout_s)
+        admin_app = routes.new_app((), http.admin_hosts)
+        admin_app.get(START_PATH)(start_response)
+        super().__init__(http, app, admin_app, drain_timeout_s)
         metrics.register(WorkerMetrics(listening.worker.workers, listening.record.model_name))
         self._listening = listening
         self._registry = registry
@@ -272,7 +283,7 @@ class WorkerProcess(ServerProcess):
             membership.cancel()
 
     async def _join_pool(self) -> None:
-        await self._listening.worker.warm_up()
+        await _warm_up(self._listening.worker)
         await self._registry.register(self._listening.records, self._registered.set)
 
     def _can_serve(self) -> bool:

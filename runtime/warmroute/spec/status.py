@@ -81,6 +81,43 @@ class PrefillStatus(Model):
     """Prefill workers that are warm and registered."""
 
 
+class PhaseTime(Model):
+    """One phase of a worker's start."""
+
+    name: str
+    """node, image, init, download, load, compile or warm-up."""
+    seconds: int
+    """How long it took."""
+
+
+class Starting(Model):
+    """A worker's start that is under way."""
+
+    pod: str
+    """The worker's pod."""
+    phase: str
+    """node, image, init, download, load, compile or warm-up."""
+    since: str
+    """When that phase began."""
+    downloaded_percent: int | None = None
+    """During a download, how much has arrived, in steps of 10."""
+    phases: list[PhaseTime] = []
+    """The phases before it."""
+
+
+class LastStart(Model):
+    """A worker's start that has ended."""
+
+    pod: str
+    """The worker's pod, which may have gone since."""
+    time: str
+    """When the pod was created."""
+    seconds: int
+    """How long it took from then until the worker was warm."""
+    phases: list[PhaseTime] = []
+    """Where that time went."""
+
+
 class Status(Model):
     """What the operator has last seen of the resource."""
 
@@ -106,6 +143,10 @@ class Status(Model):
     """The label selector of the worker pods."""
     last_scale: Scale | None = None
     """The last change in the number of workers wanted."""
+    starting: Starting | None = None
+    """Of the workers that are starting, the one that began first. Absent when there is none."""
+    last_start: LastStart | None = None
+    """The start of the newest worker that has become warm, outside the prefill pool."""
     state: str = ""
     """In one word, the first problem, or else what the resource is doing."""
     upgrade: Literal["Pending", "InProgress", "Failed"] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from warmroute.engines.start_timer import START
 from warmroute.worker.worker import Worker
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
@@ -47,3 +48,17 @@ class WorkerMetrics(Collector):
             for worker in self._workers:
                 metric.add_metric([self._model_name, worker.id], read(worker))
             yield metric
+        yield from StartMetrics(self._model_name).collect()
+
+
+class StartMetrics(Collector):
+    """Reads how long each phase of this process's start has taken so far."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        metric = _Gauge("warmroute_start_seconds", "Time in each phase of the start", labels=["model", "phase"])
+        for phase, seconds in START.report().seconds.items():
+            metric.add_metric([self._model_name, phase], seconds)
+        yield metric

@@ -22,6 +22,7 @@ from warmroute.protocol.reports import (
     TrafficReport,
     WorkerReport,
 )
+from warmroute.protocol.starts import StartReport
 
 # Where frontends disagree on a worker, the state that comes later in `State` is shown.
 _STATES: tuple[State, ...] = get_args(State)
@@ -106,6 +107,13 @@ class Scaling(Struct, frozen=True):
     reason: str
 
 
+class WorkerStart(Struct, frozen=True):
+    """One worker's start, from the creation of its pod."""
+
+    pod: str
+    start: StartReport
+
+
 class Resource(Struct, frozen=True):
     """What the resource itself says. For a gateway, the workers are its pods."""
 
@@ -118,6 +126,9 @@ class Resource(Struct, frozen=True):
     max_workers: int | None
     conditions: list[Condition]
     last_scale: Scaling | None
+    # The oldest of the workers that are starting.
+    starting: list[WorkerStart] = []
+    last_start: WorkerStart | None = None
 
 
 class Gateway(Struct, frozen=True):

@@ -51,6 +51,10 @@ def _scaling(snapshot: Snapshot, resource: Resource) -> Iterator[tuple[str, str]
         yield "Last scaled", f"{last.before} to {last.after}, {_ago(snapshot.time - last.time)}: {last.reason}"
     else:
         yield "Last scaled", "never"
+    for number, each in enumerate(resource.starting):
+        yield "" if number else "Starting", f"{each.pod}: {each.start}"
+    if resource.last_start:
+        yield "Last start", str(resource.last_start.start)
 
 
 def _conditions(resource: Resource) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import vllm
@@ -15,7 +16,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from warmroute.engines.chat_flags import ChatFlags
+from warmroute.engines.downloads import timing_downloads
 from warmroute.engines.engine import Node
+from warmroute.engines.model_files import hub_cache
 from warmroute.engines.parser_choice import Parsers, log_choice
 from warmroute.engines.pooling import refuse_role
 from warmroute.engines.vllm.adapters import size_slots
@@ -57,7 +60,8 @@ class ServeConfig:
     chat_flags: ChatFlags
 
     def start_engine(self, stat_logger: type) -> Any:
-        with explaining_failed_start(self.parsed):
+        cache = Path(self.resolved.load_config.download_dir or hub_cache())
+        with explaining_failed_start(self.parsed), timing_downloads(self.resolved.model_config.model, cache):
             return AsyncLLM.from_vllm_config(
                 self.resolved,
                 usage_context=UsageContext.OPENAI_API_SERVER,

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from warmroute.engines.model_files import fetch_model
+from warmroute.engines.start_timer import START
+from warmroute.engines.vllm.phases import PhaseReader
 from warmroute.protocol.errors import SetupError, first_line
 
 # vLLM's words before such a traceback, and in the exceptions that only point to it.
@@ -25,11 +27,12 @@ _LAST_LINES_S = 1
 
 
 class _ChildLog:
-    """Passes on what is written to a pipe, and keeps what follows the first failure."""
+    """Passes on what is written to a pipe, notes the phases of the start, and keeps what follows the first failure."""
 
     def __init__(self, source: int, sink: int) -> None:
         self._recent = b""
         self._failure: bytes | None = None
+        self._phases = PhaseReader(START)
         self._thread = threading.Thread(target=self._relay, args=(source, sink), name="vllm-log", daemon=True)
         self._thread.start()
 
@@ -43,6 +46,7 @@ class _ChildLog:
             while data := pipe.read(1 << 16):
                 log.write(data)
                 log.flush()
+                self._phases.read(data)
                 if self._failure is None:
                     _, found, rest = (self._recent + data).partition(_FAILED)
                     self._recent, self._failure = data[-len(_FAILED) :], rest if found else None
