@@ -17,7 +17,9 @@ def error_of(processes, tmp_path):
         process = processes.warmroute(*arguments, env={"WARMROUTE_HTTP_PORT": 0, **env}, cwd=tmp_path)
         assert process.popen.wait(60) in (1, 2), process.stderr
         *progress, line = process.stderr.splitlines()
-        assert [text for text in progress if not text.startswith("Starting a frontend")] == []
+        assert [
+            text for text in progress if not (text.startswith("Starting a frontend") or " starting: " in text)
+        ] == []
         assert (line.startswith("error: "), process.stdout) == (True, "")
         return line
 

@@ -50,7 +50,7 @@ from warmroute.serving.sockets import (
     listen,
     local_endpoint,
 )
-from warmroute.serving.starting import answering_while_loading, log_the_start
+from warmroute.serving.starting import answering_while_loading, logging_the_start
 from warmroute.spec.adapters import ADAPTER_ENGINES, ENABLE_LORA_FLAG
 from warmroute.spec.commands import CACHE_VOLUME_VARIABLE, DRAIN_TIMEOUT_S, STUCK_TIMEOUT_S
 from warmroute.spec.engine_flags import engine_words
@@ -140,7 +140,7 @@ class _RunCommand:
         taken_names = [wiring.name or "", *(arguments.aliases or ())]
         adapter_file = AdapterFile(arguments.adapters_file, taken_names) if arguments.adapters_file else None
         if wiring.joins or not wiring.routes:
-            log_the_start()
+            self._cleanup.enter_context(logging_the_start())
         with ExitStack() as loading:
             if wiring.joins and (admin := settings.admin_listener):
                 loading.enter_context(answering_while_loading(admin, settings.admin_hosts, wiring.name or ""))

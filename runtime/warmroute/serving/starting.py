@@ -30,21 +30,30 @@ async def start_response() -> Response:
     return Response(msgspec.json.encode(START.report()), media_type="application/json")
 
 
-def log_the_start() -> None:
-    """From now on a thread logs each new phase, the progress of a download, and in the end the time of each phase."""
+@contextmanager
+def logging_the_start() -> Iterator[None]:
+    """Meanwhile a thread logs each new phase, the progress of a download, and in the end the time of each phase."""
+    is_leaving = threading.Event()
 
     def follow() -> None:
-        time.sleep(_QUIET_S)
         logged, logged_at = None, 0.0
-        while (report := START.report()).phase:
+        while not is_leaving.wait(_LOOK_EVERY_S if logged else _QUIET_S):
+            if (report := START.report()).phase is None:
+                if logged:
+                    _log.info("started in %s", report)
+                return
             if report.phase != logged or (report.download and time.monotonic() - logged_at >= _PROGRESS_EVERY_S):
                 _log.info("starting: %s", report)
                 logged, logged_at = report.phase, time.monotonic()
-            time.sleep(_LOOK_EVERY_S)
-        if logged:
-            _log.info("started in %s", report)
 
-    threading.Thread(target=follow, name="start-log", daemon=True).start()
+    thread = threading.Thread(target=follow, name="start-log", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        # The cause of a failure has to be the last line.
+        is_leaving.set()
+        thread.join(_LOOK_EVERY_S)
 
 
 @contextmanager
