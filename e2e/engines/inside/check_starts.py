@@ -16,8 +16,8 @@ from runtime_tests.support.stack import Stack, text_of
 from warmroute.engines.cache_volume import keep_kernels_on
 from warmroute.engines.catalog import load_engine
 from warmroute.engines.engine import EngineSettings
-from warmroute.engines.start_timer import START
-from warmroute.engines.vllm import transfers
+from warmroute.engines.start_timer import StartTimer
+from warmroute.engines.vllm import failed_start, transfers
 from warmroute.engines.vllm.arguments import parse_serve_flags
 from warmroute.engines.vllm.cache import VllmCache
 from warmroute.engines.vllm.config import serve_config
@@ -102,7 +102,9 @@ def test_a_start_that_fails_in_a_process_of_the_engines_gives_vllms_own_error(tm
 
 
 @pytest.mark.asyncio
-async def test_a_tokenizer_that_exists_only_as_python_code_is_run_by_the_worker(tmp_path):
+async def test_a_tokenizer_that_exists_only_as_python_code_is_run_by_the_worker(tmp_path, monkeypatch):
+    # This start is also the one whose phases are checked. The process has had others before it.
+    monkeypatch.setattr(failed_start, "START", timer := StartTimer())
     shutil.copytree(TINY, folder := tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     tokenizer = transformers.ByT5Tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}!"
@@ -119,7 +121,7 @@ async def test_a_tokenizer_that_exists_only_as_python_code_is_run_by_the_worker(
             completion = await stack.complete("né", echo=True, **only_x)
             tokens = await stack.client.post("/tokenize", json={"messages": [{"role": "user", "content": "né"}]})
 
-    assert list(START.report().seconds) == ["init", "load", "compile", "warm-up"]
+    assert list(timer.report().seconds) == ["init", "load", "compile", "warm-up"]
     assert engine.card.tokenizer_json == ""
     assert chat["prompt_token_ids"] == tokens.json()["tokens"] == tokenizer.encode("né!", add_special_tokens=False)
     assert (chat["choices"][0]["message"]["content"], text_of(completion)) == ("xxx", "néxxx")
