@@ -11,7 +11,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def step(text: str) -> None:
-    print(f"==> {text}", file=sys.stderr, flush=True)
+    # In one write, since two steps can begin together.
+    print(f"==> {text}\n", end="", file=sys.stderr, flush=True)
 
 
 def pip_install(python: Path, *arguments: str | Path, silent: bool = False) -> bool:
