@@ -1,70 +1,91 @@
-"""20 minutes of load and faults, with the frontends and two of the workers never restarted, to show a leak."""
+"""An hour of load and faults on the chaos test's whole fleet. One process of each kind is never ended, to show a leak.
 
+Every five minutes the load and the faults stop, and each of those processes says what it holds while it is idle.
+"""
+
+import json
 import signal
-import statistics
 import sys
 import tempfile
-import threading
 import time
+from collections import Counter
 from pathlib import Path
-from random import Random
 
-from e2e.chaos import faults
+from e2e.chaos import PATIENCE_S, faults
 from e2e.chaos.load import Load
-from e2e.chaos.rig import Rig
+from e2e.chaos.records import broken_lines, exercised, tokens_of_team
+from e2e.chaos.rig import PooledRig
 from e2e.harness.api import total
+from e2e.harness.host import wait_until
 from e2e.harness.processes import Processes
 from e2e.harness.tools import fetch_tools
 
-_SERIES = {
-    "MB": ("process_resident_memory_bytes", 1e6),
-    "descriptors": ("process_open_fds", 1),
-    "tasks": ("warmroute_tasks", 1),
-}
-_PERIODS = 5
+_PERIOD_S = 300
+# A lost worker's lease ends within this time, and the frontends then forget it.
+_REST_S = 12
+_SERIES = {"RSS bytes": "process_resident_memory_bytes", "descriptors": "process_open_fds", "tasks": "warmroute_tasks"}
+_LISTED_TYPES = 6
 
 
-def _replace_one_of_the_last_two(rig, dice):
-    number = dice.choice([2, 3])
-    rig.workers[number].end(dice.choice([signal.SIGKILL, signal.SIGTERM]))
-    rig.start_worker(number)
+class _CountedProcesses(Processes):
+    """Starts each `warmroute` command so that it can count its heap."""
+
+    def warmroute(self, *arguments):
+        return self.start(sys.executable, "-P", Path(__file__).with_name("heap.py"), *arguments)
 
 
-def main(minutes=20):
-    of_workers = (_replace_one_of_the_last_two, faults.freeze_a_worker, faults.drop_a_workers_packets)
-    samples, done, count = [], threading.Event(), 0
+class _SoakRig(PooledRig):
+    """Faults end only the second frontend and gateway, and one worker of each pool."""
+
+    mortal_servers, mortal_workers = (1,), (0, 3)
+
+
+def _take_census(process, url):
+    lines = process.stdout.count("\n")
+    process.popen.send_signal(signal.SIGUSR2)
+    wait_until(lambda: process.stdout.count("\n") > lines, "a census", PATIENCE_S)
+    return json.loads(process.stdout.splitlines()[-1]) | {
+        name: total(url, series, PATIENCE_S) for name, series in _SERIES.items()
+    }
+
+
+def _print_history(name, history):
+    for measure in ("blocks", "malloc_bytes", "garbage", *_SERIES):
+        print(name, measure, *(f"{census[measure]:.0f}" for census in history), sep=" | ")
+    gained = Counter(history[-1]["types"]) - Counter(history[len(history) // 2]["types"])
+    print(name, "types that gained most in the second half", dict(gained.most_common(_LISTED_TYPES)), sep=" | ")
+
+
+def main(minutes=60):
+    injected = Counter()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Processes(Path(folder)) as processes,
-        Rig(fetch_tools(), processes, Path(folder)) as rig,
+        _CountedProcesses(Path(folder)) as processes,
+        _SoakRig(fetch_tools(), processes, Path(folder)) as rig,
+        Load(rig, seed=1) as load,
     ):
-        urls = {"frontend 1": rig.urls[0], "frontend 2": rig.urls[1], "gateway": rig.gateway_files.admin_urls[0]} | {
-            f"worker {n + 1}": rig.workers[n].url() for n in (0, 1)
+        watched = {
+            "frontend": (rig.frontends[0], rig.urls[0]),
+            "gateway": (rig.gateways[0], rig.gateway_files.admin_urls[0]),
+            "decode worker": (rig.workers[1], rig.workers[1].url()),
+            "prefill worker": (rig.workers[2], rig.workers[2].url()),
         }
+        histories = {name: [] for name in watched}
+        for period in range(max(1, round(60 * minutes / _PERIOD_S))):
+            with load.running():
+                injected += faults.inject(rig, period, faults.OF_A_SOAK, for_s=min(_PERIOD_S, 60 * minutes))
+            time.sleep(_REST_S)
+            left = {name: value for name, value in rig.load_counters().items() if value}
+            print(f"{injected.total()} faults, {load.answered.total()} answers, load left over: {left}", flush=True)
+            for name, each in watched.items():
+                histories[name].append(_take_census(*each))
+        log, incidents, handoffs = rig.log(), rig.incidents(), rig.handoffs()
 
-        def sample():
-            while not done.wait(5):
-                samples.append(
-                    {
-                        (name, unit): total(url, series, timeout=30) / scale
-                        for name, url in urls.items()
-                        for unit, (series, scale) in _SERIES.items()
-                    }
-                )
-
-        with Load(rig.addresses, seed=1) as load:
-            (sampler := threading.Thread(target=sample)).start()
-            ends_at, seeds = time.monotonic() + 60 * minutes, Random(1)
-            while time.monotonic() < ends_at:
-                count += faults.inject(rig, seeds.random(), 1, of_workers)
-            done.set()
-            sampler.join()
-
-    print(f"{count} faults, {load.answered} right answers, failures: {load.failures}")
-    size = len(samples) // _PERIODS
-    for key in samples[0]:
-        medians = [statistics.median(each[key] for each in samples[n * size : (n + 1) * size]) for n in range(_PERIODS)]
-        print(*key, *(f"{median:.1f}" for median in medians), sep=" | ")
+    print(f"Faults: {dict(injected)}\nRight answers: {dict(load.answered)}\nFailures: {load.failures}")
+    print(f"Exercised: {dict(exercised(log))}\nHand-offs: {handoffs:.0f}\nIncidents: {dict(incidents)}")
+    print(f"The team's tokens at frontends and at gateways: {tokens_of_team(log)}\nBad lines: {broken_lines(log)}")
+    for name, history in histories.items():
+        _print_history(name, history)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import asyncio
 import signal
 import zlib
 
+ENGINE_INFO = {"takes_cache_salt": True}
 STEP_S = 0.02
 # No two have the same first byte, so that the end of a context says how to finish its character.
 CHARACTERS = [character.encode() for character in "ab é€😀"]

@@ -21,8 +21,8 @@ class GatewayFiles:
         # Frontends need it too.
         self.key_flag = f"--gateway-key-file={folder / 'key'}"
 
-    def configure(self, model, frontends, **fields):
-        """`frontends` has the URL of each deployment, all of which serve `model`."""
+    def configure(self, model, frontends, *, catalog=None, **fields):
+        """`frontends` has the URL of each deployment, all of which serve `model`. A `catalog` replaces the models."""
         spec, served = parse_gateway_spec(fields), parse_spec({"model": model})
         backends = [
             Backend(name, served, ("127.0.0.1", int(url.rpartition(":")[2]))) for name, url in frontends.items()
@@ -32,7 +32,8 @@ class GatewayFiles:
         )
         config = gateway_config("llm", spec, backends, str(self._folder / "secrets"))
         peers = [("127.0.0.1", port) for port in self.admin_ports]
-        replace_file(self._folder / "config.json", replace(config, replicas=len(peers), peers=peers).encode())
+        config = replace(config, models=catalog or config.models, replicas=len(peers), peers=peers)
+        replace_file(self._folder / "config.json", config.encode())
 
     def arguments(self, number=0):
         ports = f"--http-port={self.ports[number]}", f"--admin-port={self.admin_ports[number]}"
