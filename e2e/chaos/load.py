@@ -74,14 +74,12 @@ class Load:
         of_grpc = [number for number in numbers if self._requests[number].route in apis.GRPC_ROUTES]
         of_clients = [of_grpc] * _GRPC_CLIENTS + [[each for each in numbers if each not in of_grpc]] * _HTTP_CLIENTS
         async with _http_client() as client:
-            probes = [asyncio.create_task(self._keep_probing(url)) for url in self._rig.addresses]
-            await asyncio.gather(*(self._keep_asking(client, each) for each in of_clients))
-            for probe in probes:
-                probe.cancel()
+            clients = asyncio.gather(*(self._keep_asking(client, each) for each in of_clients))
+            await asyncio.gather(clients, *(self._keep_probing(url, clients) for url in self._rig.addresses))
 
-    async def _keep_probing(self, url):
+    async def _keep_probing(self, url, clients):
         async with _http_client() as client:
-            while True:
+            while not clients.done():
                 asked_at, is_ready = time.monotonic(), False
                 with suppress(httpx.TransportError):
                     is_ready = (await client.get(f"{url}/ready")).is_success

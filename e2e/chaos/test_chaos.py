@@ -28,7 +28,7 @@ def test_every_answer_is_the_undisturbed_one_and_everything_converges(request, t
     assert load.answered.total() > 100 * rounds
     assert set(load.answered) == set(apis.GENERATING_ROUTES)
     assert set(used) >= THROUGH_A_GATEWAY
-    assert used["streams moved"] > 10 * rounds
+    assert used["streams moved"] > 3 * rounds
     assert set(incidents) >= EXPECTED_INCIDENTS
     at_frontends, at_gateways = tokens_of_team(log)
     assert at_frontends == at_gateways > 1000

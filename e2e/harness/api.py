@@ -10,7 +10,8 @@ def client(url, key="none"):
 
 
 def _samples(url, name, timeout=5):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=timeout).text)
+    # It is plain HTTP, and loading the certificates would take longer than the call.
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=timeout, verify=False).text)
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
