@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from warmroute.cli.status.snapshot import FrontendStatus, Snapshot, errors_without_model, merge, merge_gateway
-from warmroute.protocol.errors import SetupError, first_line
+from warmroute.protocol.errors import DECODE_ERRORS, SetupError, first_line
 from warmroute.protocol.reports import STATUS_PATH, FrontendReport
 from warmroute.spec.models import CLIENT_KEY_VARIABLE
 
@@ -61,7 +61,7 @@ async def get_json(http: aiohttp.ClientSession, url: str, path: str, shape: type
     shown = without_password(url)
     try:
         return msgspec.json.decode(await _fetch(http, url, path), type=shape)
-    except msgspec.DecodeError:
+    except DECODE_ERRORS:
         raise _not_a_frontend(shown, f"{path} is something else") from None
     except TimeoutError:
         raise SetupError(f"{shown} did not answer within {_TIMEOUT_S} s: check the address and the network") from None
