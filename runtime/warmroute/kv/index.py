@@ -3,7 +3,7 @@
 import ctypes
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, islice, repeat, takewhile
 from sys import getsizeof
 
@@ -213,7 +213,7 @@ class PrefixIndex:
         return was_too_hopeful
 
 
-def holding_more(indexes: Sequence[PrefixIndex], prefix: Prefix, tokens: int) -> list[int]:
+def holding_more(indexes: Iterable[PrefixIndex], prefix: Prefix, tokens: int) -> list[int]:
     """Returns the places of the indexes that may hold more than so many tokens of a prompt, in any tier.
 
     It runs for every worker of a large fleet, so it makes no call, and looks for one block: the next whole one.

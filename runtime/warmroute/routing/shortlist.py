@@ -5,6 +5,7 @@ same differ only in their load, and the least loaded of a few dozen is about as 
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from random import Random
 
 from warmroute.kv.hashing import Prefix
@@ -20,14 +21,11 @@ _EXCEPTIONS = 3
 
 def shortlist(prefix: Prefix, workers: Sequence[WorkerState], random: Random) -> list[WorkerState]:
     sample = random.choices(workers, k=_SAMPLED_WORKERS)
-    if prefix.is_guessed:
-        indexes, sampled = [worker.guessed_index for worker in workers], [worker.guessed_index for worker in sample]
-    else:
-        indexes, sampled = [worker.index for worker in workers], [worker.index for worker in sample]
+    index_of = attrgetter("guessed_index" if prefix.is_guessed else "index")
     overlaps, blocks = [], 0
-    for index in sampled:
+    for index in map(index_of, sample):
         blocks = index.estimate_blocks(prefix.hashes(index.block_size), blocks)
         overlaps.append(blocks * index.block_size)
     usual_tokens = sorted(overlaps)[-1 - _EXCEPTIONS]
-    holders = [workers[place] for place in holding_more(indexes, prefix, usual_tokens)]
+    holders = [workers[place] for place in holding_more(map(index_of, workers), prefix, usual_tokens)]
     return list(dict.fromkeys(holders + sample))
