@@ -3,10 +3,10 @@
 import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from random import Random
 
 import pytest
-from msgspec.structs import replace
 
 from runtime_tests.support.stack import Puppet, Stack, cached_tokens, completion_head, sim, text_of, until, worker_of
 from warmroute.protocol.frames import Load

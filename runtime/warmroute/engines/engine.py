@@ -8,8 +8,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct
-
 from warmroute.engines.chunks import Chunk
 from warmroute.engines.volume import SharedVolume
 from warmroute.protocol.adapters import AdapterSource
@@ -56,8 +54,9 @@ class EngineSettings:
     host: str = "127.0.0.1"
 
 
-# It is made for every token, and a frozen dataclass takes ten times as long to make.
-class EngineOutput(Struct, frozen=True):
+# It is made for every token, and a frozen dataclass takes several times as long to make.
+@dataclass(slots=True)
+class EngineOutput:
     """What an engine has made for one request in one step."""
 
     token_ids: Sequence[int]

@@ -1,6 +1,7 @@
 """The engine that runs on any CPU: an adapter on the continuous batching of transformers."""
 
 import asyncio
+import dataclasses
 import itertools
 from argparse import Namespace
 from collections.abc import AsyncGenerator, Sequence
@@ -147,7 +148,7 @@ class TransformersEngine(Engine):
                 while batched.outputs:
                     if isinstance(output := batched.outputs.popleft(), Exception):
                         raise output
-                    yield replace(output, cached_tokens=batched.cached_tokens or 0)
+                    yield dataclasses.replace(output, cached_tokens=batched.cached_tokens or 0)
                     if output.finish_reason:
                         return
                 if result.is_finished():
