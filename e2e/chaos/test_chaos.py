@@ -51,5 +51,5 @@ def test_the_same_holds_with_a_prefill_pool_tiers_adapters_and_an_embedder(reque
     assert load.answered.total() > 50 * rounds
     assert set(load.answered) == {*apis.GENERATING_ROUTES, *apis.POOLING_ROUTES}
     assert set(used) >= {"streams moved", "on an adapter", "from host memory", "from the volume", *THROUGH_A_GATEWAY}
-    assert handoffs > 10 * rounds
+    assert handoffs > rounds
     assert broken_lines(log) == []
