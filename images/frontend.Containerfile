@@ -10,4 +10,6 @@ RUN python3 -m pip install --no-cache-dir --no-deps /src
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
 ENV PYTHONUNBUFFERED=1
+# NumPy only copies token ids here. It would start a thread for each of the node's cores.
+ENV OPENBLAS_NUM_THREADS=1
 ENTRYPOINT ["warmroute"]

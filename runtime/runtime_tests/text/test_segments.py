@@ -135,9 +135,9 @@ if REAL:
 
 
 class Recording(Tokenizer):
-    def encode(self, text, **options):
+    def encode_array(self, text):
         self.seen = [*getattr(self, "seen", ()), text]
-        return super().encode(text, **options)
+        return super().encode_array(text)
 
 
 def tokenized_for(chats, **options):

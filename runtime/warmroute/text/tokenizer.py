@@ -50,6 +50,16 @@ class Tokenizer:
         ids: list[int] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def encode_array(self, text: str) -> "array[int]":
+        """Adds no special tokens. With tokenizers 1.0 it takes half the time of `encode`, as it makes no list."""
+        if not self.is_compiled:
+            return array("I", self.encode(text, add_special_tokens=False))
+        # Only a frontend needs NumPy, which takes 15 MB.
+        import numpy as np
+
+        ids = np.from_dlpack(self._inner.encode(text, add_special_tokens=False).ids_dlpack)
+        return array("I", ids.astype(np.uint32).tobytes())
+
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._inner.decode(token_ids, skip_special_tokens=False)
         return text
@@ -125,6 +135,8 @@ class SegmentCache:
     def __init__(self, tokenizer: Tokenizer, sample: str, max_bytes: int = _MAX_BYTES) -> None:
         """`sample` is a rendered chat, which shows what the model puts between messages."""
         self._tokenizer = tokenizer
+        # The first call imports NumPy, for which no request should wait.
+        tokenizer.encode_array("")
         self._divider = max(filter(sample.count, tokenizer.dividers), key=sample.count, default=None)
         self._spare_bytes = max_bytes
         # The least recently used comes first.
@@ -146,9 +158,7 @@ class SegmentCache:
     def _add(self, key: _Key) -> "array[int]":
         _, text, is_divided = key
         # With its divider, since SentencePiece treats the very start of a text differently.
-        whole = f"{self._divider}{text}" if is_divided else text
-        segment = array("I")
-        segment.fromlist(self._tokenizer.encode(whole, add_special_tokens=False))
+        segment = self._tokenizer.encode_array(f"{self._divider}{text}" if is_divided else text)
         with self._lock:
             if self._segments.setdefault(key, (key, segment))[1] is segment:
                 self._spare_bytes -= _size(key, segment)
