@@ -156,6 +156,17 @@ async def test_workers_without_slots_say_what_they_lack(stack):
     assert "--enable-lora" in (await stack.complete(model="poet")).text
 
 
+async def test_an_adapter_has_not_failed_while_the_only_worker_that_runs_it_pauses(stack):
+    await stack.add_worker(sim())
+    worker = await stack.add_worker(lora_sim())
+    await list_adapters(stack, poet="org/poet")
+
+    stack.connected()[worker.id].note_silence()
+
+    assert states(stack) == {"poet": "Loading"}
+    assert worker_of(await stack.complete(model="poet")) == worker.id
+
+
 async def test_a_request_wakes_a_worker_and_waits_for_its_adapter(stack):
     await list_adapters(stack, poet="org/poet")
     asking = asyncio.create_task(answer(stack, "poet"))

@@ -21,6 +21,10 @@ _log = logging.getLogger(__name__)
 _KEPT_PROOFS = 4
 
 
+def _offer(worker: WorkerState, source: AdapterSource) -> AdapterOffer:
+    return worker.adapters.offers.get(source) or AdapterOffer(source)
+
+
 class ModelAdapters:
     """Holds the list, and reads the rest from the workers' offers."""
 
@@ -94,8 +98,12 @@ class ModelAdapters:
         if version := self.version_of(source):
             return AdapterReport(source, "Ready", version=version)
         offers = self._offers(source)
-        if not offers or any(offer.is_pending for offer in offers):
-            return AdapterReport(source, "Loading" if offers else "NoWorker")
+        if not offers:
+            return AdapterReport(source, "NoWorker")
+        # A silent worker is back or lost within seconds, and may be the only one that can run the adapter.
+        paused = [_offer(worker, source) for worker in self._workers() if worker.is_silent and not worker.draining]
+        if any(offer.is_pending for offer in offers) or any(not offer.error for offer in paused):
+            return AdapterReport(source, "Loading")
         return AdapterReport(source, "Failed", offers[-1].error)
 
     def reports(self) -> list[AdapterReport]:
@@ -103,7 +111,7 @@ class ModelAdapters:
 
     def is_gone(self, source: AdapterSource, version: str, workers: Sequence[WorkerState]) -> bool:
         """Whether all these workers have fetched the adapter, and none has found this version."""
-        offers = [worker.adapters.offers.get(source) or AdapterOffer(source) for worker in workers]
+        offers = [_offer(worker, source) for worker in workers]
         return bool(offers) and not any(offer.is_pending or offer.version == version for offer in offers)
 
     def _wanted_adapter(self, source: AdapterSource) -> WantedAdapter:
@@ -113,7 +121,7 @@ class ModelAdapters:
         return WantedAdapter(source, versions, tuple(proofs[-_KEPT_PROOFS:]), source in self._awaited)
 
     def _offers(self, source: AdapterSource) -> list[AdapterOffer]:
-        return [worker.adapters.offers.get(source) or AdapterOffer(source) for worker in self._workers()]
+        return [_offer(worker, source) for worker in self._workers() if worker.is_accepting]
 
 
 class AdapterFile:

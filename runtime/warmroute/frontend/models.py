@@ -139,7 +139,7 @@ class ServedModel:
         # By the digest of their model card.
         self.groups: dict[str, WorkerGroup] = {}
         self.open_requests: set[Request] = set()
-        self.adapters = ModelAdapters(self._accepting_workers)
+        self.adapters = ModelAdapters(self.workers)
         self._has_had_adapters = False
         self._policy: Policy = policy
         self._settings = settings
@@ -288,9 +288,6 @@ class ServedModel:
         except TimeoutError:
             message = f"no worker for {self.name} came up within {limit_s:g} s: check their logs"
             raise RequestError(message, code=ErrorCode.UNAVAILABLE) from None
-
-    def _accepting_workers(self) -> list[WorkerState]:
-        return [worker for worker in self.workers() if worker.is_accepting]
 
     def _adapters_in_use(self) -> list[AdapterSource]:
         return [request.adapter for request in self.open_requests if request.adapter]
