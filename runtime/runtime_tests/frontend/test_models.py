@@ -19,3 +19,13 @@ async def test_a_resources_earlier_model_goes_with_its_last_worker(has_one_model
         assert waiting.result().status_code == (404 if has_one_model else 503)
         assert [each["id"] for each in (await stack.client.get("/v1/models")).json()["data"]] == listed
         assert stack.frontend.demand_report().queued == 0
+
+
+async def test_an_unknown_name_is_worth_a_retry_until_the_workers_have_been_listed(stack):
+    stack.frontend.has_listing = False
+    assert (await stack.complete(model="other")).status_code == 503
+
+    stack.list({})
+    await until(lambda: stack.frontend.has_listing)
+
+    assert (await stack.complete(model="other")).status_code == 404

@@ -133,6 +133,7 @@ class Stack:
         self.records = {}
         self._earlier_incidents = _incidents()
         self._listings = asyncio.Queue()
+        self._listings.put_nowait([])
         self._tasks = {}
 
     async def __aenter__(self):

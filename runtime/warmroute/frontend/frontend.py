@@ -16,7 +16,8 @@ from warmroute.frontend.reports import FleetCollector, demand_report
 from warmroute.frontend.settings import FrontendSettings
 from warmroute.observability.incidents import Incident, report
 from warmroute.observability.metrics import FrontendMetrics
-from warmroute.protocol.errors import RequestError, first_line, first_of
+from warmroute.protocol.adapters import AdapterSource
+from warmroute.protocol.errors import ErrorCode, RequestError, first_line, first_of
 from warmroute.protocol.registration import ModelRecord
 from warmroute.protocol.reports import FrontendDemand
 from warmroute.protocol.retry import backoff_s
@@ -74,6 +75,16 @@ class Frontend:
         """For a gateway's alias. During a change of model it is the old one, until the new one has a worker."""
         current = max(self.models, key=lambda model: (model.has_workers, model.name == self.own_model), default=None)
         return current.name if current else None
+
+    def find_model(self, name: str | None) -> tuple[ServedModel, AdapterSource | None]:
+        """Workers bring names with them, so no name is known to be wrong before the first listing."""
+        try:
+            return self.models.find(name)
+        except RequestError:
+            if self.has_listing:
+                raise
+            message = "this frontend has yet to read which models there are: retry, and check etcd if it lasts"
+            raise RequestError(message, code=ErrorCode.UNAVAILABLE) from None
 
     def demand_report(self) -> FrontendDemand:
         return demand_report(self.models, lambda worker: self._connections[worker.id].host)

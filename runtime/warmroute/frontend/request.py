@@ -133,7 +133,7 @@ class RequestContext:
     def select_model(self, name: str | None) -> ServedModel:
         if self.forwarded:
             name = self.forwarded.model or self._frontend.current_model
-        self._model, self.adapter = self._frontend.models.find(name)
+        self._model, self.adapter = self._frontend.find_model(name)
         return self._model
 
     async def find_encoder(self) -> PromptEncoder:
