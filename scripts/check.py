@@ -1,7 +1,6 @@
 """Installs what is needed into .venv, and runs lint, types and tests."""
 
 import argparse
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -32,18 +31,28 @@ def main() -> None:
 
     e2e = ["pytest", "-v", "--durations=10", "--tb=short"]
     tests = {"Unit tests": ["pytest", "-q"], "End-to-end tests": [*e2e, "e2e", "-m", "not heavy"]}
-    pod_tests = {}
-    if arguments.heavy:
-        tests["Heavy tests"] = [*e2e, "e2e", "--heavy", "-m", "heavy", "--ignore=e2e/pods"]
-        pod_tests["Pod tests"] = [*e2e, "e2e/pods", "--heavy", *e2e_flags]
-    # The pod tests mostly wait for Kubernetes, so they run beside the others. Their output comes at the end.
-    with tempfile.TemporaryFile("w+", errors="replace") as pod_output, ThreadPoolExecutor(1) as pool:
-        in_pods = pool.submit(run_stages, tools, pod_tests, pod_output)
-        failures = [run_stages(tools, tests), in_pods.result()]
-        pod_output.seek(0)
-        shutil.copyfileobj(pod_output, sys.stdout)
+    heavy_tests = {
+        "Heavy tests": [*e2e, "e2e", "--heavy", "-m", "heavy", "--ignore=e2e/pods"],
+        "Pod tests": [*e2e, "e2e/pods", "--heavy", *e2e_flags],
+    }
+    # Each suite spends much of its time waiting, so the heavy ones run beside the others. Their output comes last.
+    with ThreadPoolExecutor() as pool:
+        aside = [pool.submit(run_aside, tools, *each) for each in heavy_tests.items() if arguments.heavy]
+        failures = [run_stages(tools, tests)]
+        for each in aside:
+            failed, output = each.result()
+            failures.append(failed)
+            print(output, end="", flush=True)
     if any(failures):
         sys.exit(f"{' and '.join(filter(None, failures))} failed")
+
+
+def run_aside(tools: Path, name: str, command: Sequence[str]) -> tuple[str | None, str]:
+    """Runs one stage as `run_stages` does, and also returns what it has printed."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        failed = run_stages(tools, {name: command}, output)
+        output.seek(0)
+        return failed, output.read()
 
 
 def run_stages(tools: Path, stages: Mapping[str, Sequence[str]], output: IO[str] | None = None) -> str | None:

@@ -50,7 +50,7 @@ def cached(name, inputs, build):
     wanted = hashlib.sha256(repr(inputs).encode()).hexdigest()
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
-        # The pod tests run beside the others, and need some of the same folders.
+        # The suites run beside each other, and need some of the same folders.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder.is_dir() and stamp.exists() and stamp.read_text() == wanted):
             stamp.unlink(missing_ok=True)
