@@ -79,13 +79,13 @@ def main(minutes=60):
             print(f"{injected.total()} faults, {load.answered.total()} answers, load left over: {left}", flush=True)
             for name, each in watched.items():
                 histories[name].append(_take_census(*each))
+        for name, history in histories.items():
+            _print_history(name, history)
+        print(f"Faults: {dict(injected)}\nRight answers: {dict(load.answered)}\nFailures: {load.failures}", flush=True)
         log, incidents, handoffs = rig.log(), rig.incidents(), rig.handoffs()
 
-    print(f"Faults: {dict(injected)}\nRight answers: {dict(load.answered)}\nFailures: {load.failures}")
     print(f"Exercised: {dict(exercised(log))}\nHand-offs: {handoffs:.0f}\nIncidents: {dict(incidents)}")
     print(f"The team's tokens at frontends and at gateways: {tokens_of_team(log)}\nBad lines: {broken_lines(log)}")
-    for name, history in histories.items():
-        _print_history(name, history)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import sys
+from subprocess import PIPE, Popen
 
+import msgspec
 import pytest
 
 from runtime_tests.support.adapters import list_adapters
@@ -123,6 +126,14 @@ async def test_another_worker_takes_over_the_sweeping_when_the_sweeper_dies(stac
     await stack.complete(PROMPT)
 
     await until(lambda: len(index) == 10)
+
+
+def test_a_sweeper_ends_in_silence_when_nobody_reads_its_reports(tmp_path):
+    command = [sys.executable, "-m", sweep.__module__, msgspec.json.encode(volume_in(tmp_path))]
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as sweeper:
+        sweeper.stdout.close()
+
+        assert (sweeper.stderr.read(), sweeper.wait()) == (b"", 0)
 
 
 async def test_blocks_of_another_layout_are_not_used(stack, start):

@@ -103,8 +103,12 @@ def _list_files(root: str) -> Iterator[_File]:
 
 
 def _tell(report: Report) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # The worker has died, and its log should not end with a traceback of ours.
+        os._exit(0)
 
 
 def _tell_changes(before: set[int], after: set[int], *, are_checkpoints: bool) -> None:

@@ -1,6 +1,7 @@
 """The gRPC server: its other calls, keys, limits, statuses, health and draining."""
 
 import asyncio
+import logging
 import subprocess
 import sys
 import threading
@@ -234,3 +235,10 @@ async def test_calls_past_a_limit_are_refused_and_counted(limit):
         refused = [stack.metric("requests_total", route=route, status="429", model=model) for model in ("m", "")]
         assert 1 in refused
         await until(lambda: stack.metric("requests_total", route=route, status="200") == 3)
+
+
+async def test_a_client_that_leaves_before_its_status_is_no_error_in_the_log(stack, caplog):
+    for message in ("ExecuteBatchError raised in core by servicer method [/a/b]", "Unexpected [KeyError] raised"):
+        logging.getLogger("grpc._cython.cygrpc").error(message)
+
+    assert caplog.messages == ["Unexpected [KeyError] raised"]

@@ -1,6 +1,7 @@
 """The gRPC server: the service, health and reflection, and how it stops."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,11 @@ _LAST_BYTES_S = 1
 
 for _module in (health_pb2, reflection_pb2):
     POOL.AddSerializedFile(_module.DESCRIPTOR.serialized_pb)
+
+# gRPC logs this as an error, with a traceback, when a client leaves just as the status of its call is being sent.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not record.getMessage().startswith("ExecuteBatchError raised in core")
+)
 
 
 class _Health(health.aio.HealthServicer):  # type: ignore[misc]
