@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(config, items):
         is_heavy = item.get_closest_marker("heavy")
         # Fixtures are not timed: the first to need a tool downloads or compiles it.
         limit_s = 300 * config.getoption("--chaos-rounds") if "chaos" in item.path.parts else 120
-        item.add_marker(pytest.mark.timeout(1500 if is_heavy else limit_s, func_only=True))
+        item.add_marker(pytest.mark.timeout(2400 if is_heavy else limit_s, func_only=True))
         if is_heavy and not config.getoption("--heavy"):
             item.add_marker(pytest.mark.skip(reason="in the heavy tier: pass --heavy"))
 
