@@ -243,7 +243,8 @@ class PredictedIndex(PrefixIndex):
         """Its snapshots are empty."""
 
     def note_computed(self, hashes: Sequence[int]) -> None:
-        self._forget(hashes)
+        # What it has of a prompt is always the start.
+        self._forget(list(takewhile(self._blocks.__contains__, hashes)))
         # Backwards, because engines evict the end of a prefix before its start.
         self._blocks.update(zip(reversed(hashes), repeat(None)))
         self._evict()
