@@ -54,7 +54,7 @@ def start(processes, folder):
     """Returns the URL of our frontend, and that of `vllm serve`."""
     environment, port = ensure_engine_environment(), free_port()
     python, model = environment / "bin/python", str(make_tiny_adapters(environment, download_model()) / "base")
-    # On a CPU, our worker takes float32 by itself. `vllm serve` would take bfloat16, which is several times slower here.
+    # On a CPU, our worker takes float32 by itself. `vllm serve` would take bfloat16, which is far slower here.
     flags = [f"--port={port}", "--host=127.0.0.1", "--served-model-name=m", "--dtype=float32", *VLLM_ARGS]
     peer = processes.start(python.with_name("vllm"), "serve", model, *flags, env=ENGINE_ENV | VLLM_LOCAL_ENV)
     resource = llm_deployment("m", model=model, servedModelName="m", engine="vllm", engineArgs=VLLM_ARGS)
