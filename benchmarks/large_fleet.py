@@ -20,8 +20,8 @@ def run(policy: RoutingPolicy, name: str, arguments: argparse.Namespace) -> Resu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=256)
-    parser.add_argument("--requests", type=int, default=25_000)
+    parser.add_argument("--workers", type=int, default=192)
+    parser.add_argument("--requests", type=int, default=6000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     arguments = parser.parse_args()

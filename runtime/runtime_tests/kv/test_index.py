@@ -1,6 +1,7 @@
 """A frontend's index stays equal to the engine's cache, and is checked against the engine's hits."""
 
 import gc
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from runtime_tests.support.routers import cache, fleet, place, prompt, report
 from warmroute.engines.sim.scheduler import Hardware, Job, Scheduler
+from warmroute.kv.hashing import block_hashes
 from warmroute.kv.tracker import CacheFeed, KvEventTracker
 from warmroute.protocol.frames import CacheChange, Step
 from warmroute.protocol.kv_events import ALL_TIERS_CLEARED
@@ -119,6 +121,26 @@ def test_without_events_the_index_is_an_lru_cache_of_what_was_computed():
     place(router, prompt((3, 49))).close()
 
     assert [uncached(prompt((token, 49)), router.workers["a"]) for token in (1, 2, 3)] == [17, 1, 49]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=8), max_size=30), st.integers(1, 20))
+def test_a_predicted_index_holds_what_an_lru_cache_of_single_blocks_would(prompts, capacity):
+    index, expected = fleet("a", blocks=capacity, events=False).workers["a"].index, []
+
+    for token_ids in prompts:
+        index.note_computed(hashes := block_hashes(token_ids, 1, 0))
+        expected = [*hashes, *(block for block in expected if block not in hashes)][:capacity]
+
+        assert index._blocks == set(expected)
+
+
+def test_the_table_of_an_index_shrinks_with_its_blocks():
+    index = fleet("a").workers["a"].index
+    index.apply(CacheChange(16, stored=list(range(50_000))))
+
+    index.apply(CacheChange(16, removed=list(range(100, 50_000))))
+
+    assert (len(index), sys.getsizeof(index._blocks) < 10_000) == (100, True)
 
 
 def test_a_predicted_index_shrinks_when_the_engine_holds_less_than_it():

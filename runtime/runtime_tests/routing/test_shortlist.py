@@ -5,6 +5,7 @@ import pytest
 from runtime_tests.support.routers import cache, fleet, place, prompt, report
 from warmroute.protocol.frames import CacheChange, Load
 from warmroute.protocol.kv_events import GPU, HOST
+from warmroute.routing.workers import WorkerState
 
 OPENING, PROMPT = prompt((1, 1000)), prompt((1, 1000), (2, 7000))
 NAMES = [f"w{number}" for number in range(300)]
@@ -28,7 +29,7 @@ def test_the_one_worker_that_holds_the_prompt_is_always_on_a_short_list(tier, bl
 
     lists = [driver.scheduler.router.shortlist(PROMPT) for _ in range(20)]
 
-    assert all(holder in each and len(each) <= 33 for each in lists)
+    assert all(holder in each and len(each) <= 17 for each in lists)
     assert place(driver, PROMPT).worker is holder
 
 
@@ -57,3 +58,33 @@ def test_round_robin_still_takes_every_worker_in_turn():
     driver = large_fleet("round-robin")
 
     assert len({place(driver, OPENING).worker for _ in NAMES}) == len(NAMES)
+
+
+@pytest.mark.parametrize("news", ["a worker", "a tier", "a block size", "a table that shrinks"])
+def test_a_holder_is_found_after_the_fleet_has_changed(news):
+    driver, name = large_fleet(), "new" if news == "a worker" else "w77"
+    driver.scheduler.router.shortlist(PROMPT)
+    size, others = 64 if news == "a block size" else 16, list(range(20_000))
+    changes = {
+        "a worker": [],
+        "a tier": [],
+        "a block size": [CacheChange(size, reset=True)],
+        "a table that shrinks": [CacheChange(size, stored=others), CacheChange(size, removed=others)],
+    }[news]
+    if news == "a worker":
+        driver.scheduler.add_worker(WorkerState(name, driver.workers["w0"].engine))
+
+    stored = CacheChange(size, stored=PROMPT.hashes(size), tier=HOST if news == "a tier" else GPU)
+    driver.receive(name, 0, cache_changes=[*changes, stored])
+
+    assert all(driver.workers[name] in driver.scheduler.router.shortlist(PROMPT) for _ in range(20))
+
+
+def test_a_worker_that_has_gone_is_on_no_list():
+    driver = large_fleet()
+    cache(holder := driver.workers["w77"], PROMPT)
+    assert holder in driver.scheduler.router.shortlist(PROMPT)
+
+    driver.scheduler.remove_worker(holder, 0)
+
+    assert all(holder not in driver.scheduler.router.shortlist(PROMPT) for _ in range(100))

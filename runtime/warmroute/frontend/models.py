@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 
-from msgspec.structs import replace
-
 from warmroute.frontend.adapters import ModelAdapters
 from warmroute.frontend.preprocess.encoder import PromptEncoder
 from warmroute.frontend.relay import Relay
@@ -66,8 +64,6 @@ class WorkerGroup:
         self._carry_out_commands()
 
     def cancel(self, request: Request, *, has_client_left: bool) -> None:
-        for sequence in request.sequences:
-            self.relay.close(sequence)
         self.scheduler.cancel(request, has_client_left=has_client_left)
         self._carry_out_commands()
 
@@ -84,9 +80,10 @@ class WorkerGroup:
     def receive(self, worker: WorkerState, step: Step) -> None:
         """Offers the frame's deltas to the relay, and gives the scheduler the rest of the frame."""
         now = time.monotonic()
-        others = self.relay.forward(step.deltas, self.scheduler.attempts[worker.id], worker.load, now)
-        self.scheduler.receive(worker, replace(step, deltas=others), now)
-        self._carry_out_commands()
+        step.deltas[:] = self.relay.forward(step.deltas, self.scheduler.attempts[worker.id], worker.load, now)
+        self.scheduler.receive(worker, step, now)
+        if self.scheduler.commands:
+            self._carry_out_commands()
 
     def want_adapters(self, frame: WantAdapters) -> None:
         """Sends the frame to each worker that has not had it."""

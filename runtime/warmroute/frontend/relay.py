@@ -7,8 +7,10 @@ read, closes the writer and goes on to the scheduler and the task. The task open
 nothing overtakes.
 """
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import call
 from typing import Literal
 
 import msgspec
@@ -20,6 +22,9 @@ from warmroute.scheduling.sequence import Attempt, SequenceState
 
 # The name of the connection's `ClientSocket` in a request's ASGI scope.
 CLIENT_SOCKET_KEY = "warmroute.client_socket"
+
+# Only a write shows that a client is slow to read, so this many events can reach its buffer before that is seen.
+_BATCH_EVENTS = 32
 
 _encode = msgspec.json.Encoder().encode
 
@@ -66,7 +71,7 @@ class PlainEvent:
 
 
 class DirectStreamWriter:
-    """A client's socket, and the form of the plain events of one sequence."""
+    """A client's socket, and the form of the plain events of one attempt."""
 
     __slots__ = ("head", "on_sent", "part", "size", "socket", "tail")
 
@@ -81,60 +86,74 @@ class Relay:
 
     def __init__(self, between_tokens_time: Histogram) -> None:
         self._between_tokens_time = between_tokens_time
-        self._writers: dict[SequenceState, DirectStreamWriter] = {}
 
     def open(self, sequence: SequenceState, writer: DirectStreamWriter) -> None:
-        """The client must have had all of the sequence's output so far."""
-        self._writers[sequence] = writer
-
-    def close(self, sequence: SequenceState) -> None:
-        self._writers.pop(sequence, None)
+        """The client must have had all of the sequence's output so far. The writer ends with the present attempt."""
+        # The scheduler has to see an attempt's first token, and those that show which workers were at fault.
+        if (attempt := sequence.attempt) and attempt.is_decoding and not sequence.history.failed_workers:
+            attempt.writer = writer
 
     def forward(
         self, deltas: list[Delta], attempts: Mapping[int, Attempt], load: LoadCounter, now: float
     ) -> list[Delta]:
         """Sends what it can of one worker's deltas, and returns the others. `load` is that worker's."""
-        writers, others = self._writers, []
+        others, writes, chunks, all_tokens = [], [], [], 0
         # Sequences that were in the same step share their time between tokens, so it is recorded once for a run of
         # them.
         run_began_at, run = now, 0
         for delta in deltas:
             attempt = attempts.get(delta.stream_id)
-            if attempt is None or (writer := writers.get(sequence := attempt.sequence)) is None:
+            if attempt is None or attempt.writer is None:
                 others.append(delta)
                 continue
+            writer: DirectStreamWriter = attempt.writer
             text: str | None = delta.text
             if text and writer.part != "text":
                 text = None
             elif delta.details:
                 text = None if text else delta.details.only(writer.part)
-            socket = writer.socket
-            is_plain = attempt.is_decoding and delta.token_ids and not delta.finish_reason
-            if text is None or not (is_plain and socket.is_writable) or sequence.history.failed_workers:
-                del writers[sequence]
+            socket, token_ids = writer.socket, delta.token_ids
+            if text is None or delta.finish_reason or not (token_ids and socket.is_writable):
+                attempt.writer = None
                 others.append(delta)
                 continue
             if text:
                 quoted = _encode(text) + writer.on_sent(text) if writer.on_sent else _encode(text)
-                try:
-                    # One chunk of HTTP/1.1's chunked encoding.
-                    socket.write(b"%x\r\n%b%b%b\r\n" % (writer.size + len(quoted), writer.head, quoted, writer.tail))
-                except RuntimeError:
-                    # uvloop raises this once the connection has closed, which the request's task is about to hear.
-                    others.append(delta)
-                    continue
+                # One chunk of HTTP/1.1's chunked encoding.
+                chunks.append(b"%x\r\n%b%b%b\r\n" % (writer.size + len(quoted), writer.head, quoted, writer.tail))
+                writes.append(socket.write)
                 socket.is_quiet = False
+                if len(chunks) == _BATCH_EVENTS:
+                    _write_all(writes, chunks)
             # What follows is what `SequenceState.append`, `read_output` and `Attempt.add_output` would do.
-            tokens = len(delta.token_ids)
-            sequence.output_ids += delta.token_ids
+            sequence, tokens = attempt.sequence, len(token_ids)
+            sequence.output_ids += token_ids
             sequence.read_tokens += tokens
             attempt.held_tokens += tokens
-            load.held_tokens += tokens
+            all_tokens += tokens
             began_at = now - (now - sequence.last_token_at) / tokens
             if began_at != run_began_at:
-                self._between_tokens_time.observe(now - run_began_at, run)
+                if run:
+                    self._between_tokens_time.observe(now - run_began_at, run)
                 run_began_at, run = began_at, 0
             run += 1
             sequence.last_token_at = now
         self._between_tokens_time.observe(now - run_began_at, run)
+        load.held_tokens += all_tokens
+        _write_all(writes, chunks)
         return others
+
+
+def _write_all(writes: list[Callable[[bytes], None]], chunks: list[bytes]) -> None:
+    """Empties both lists. The writes come together, as code between two system calls finds the CPU's caches cold."""
+    pending = map(call, writes, chunks)
+    while True:
+        try:
+            # A deque with no room runs the loop outside the interpreter.
+            deque(pending, maxlen=0)
+        except RuntimeError:
+            # uvloop raises this once a connection has closed, which its request's task is about to hear.
+            continue
+        break
+    writes.clear()
+    chunks.clear()

@@ -2,19 +2,19 @@
 
 import ctypes
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import compress, islice, repeat, takewhile
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import compress, islice, takewhile
+from math import isqrt
 from sys import getsizeof
 
-from warmroute.kv.hashing import Prefix
 from warmroute.protocol.frames import CacheChange, EngineInfo, Window
 from warmroute.protocol.kv_events import GPU, HOST, STORAGE
 
 # With the 48 bytes of a hash, this bounds what a block costs. A set that has just grown can take up to 128.
 _MAX_TABLE_BYTES_PER_BLOCK = 96
-# Engines evict runs of blocks, and a look-up is a trip to main memory.
-_CHECKED_STRIDE = 8
+# Engines evict runs of blocks, and a look-up is a trip to main memory. So a match skips blocks, more in a long prompt.
+_LEAST_CHECKED_STRIDE = 8
 
 
 def _untracked(blocks: set[int]) -> set[int]:
@@ -27,17 +27,22 @@ def _untracked(blocks: set[int]) -> set[int]:
     return blocks
 
 
-def _changed(blocks: set[int], change: CacheChange, *, gains: bool) -> set[int]:
+def _apply(blocks: set[int], change: CacheChange, *, gains: bool) -> None:
     """Applies a change to a set, which either gains the stored blocks or loses them to another tier."""
     if gains:
         blocks.update(change.stored)
     elif not blocks:
-        return blocks
+        return
     else:
         blocks.difference_update(change.stored)
     blocks.difference_update(change.removed)
-    is_sparse = getsizeof(blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(blocks) + 16)
-    return _untracked(blocks.copy()) if is_sparse else blocks
+    _shrink_if_sparse(blocks)
+
+
+def _shrink_if_sparse(blocks: set[int]) -> None:
+    if getsizeof(blocks) > _MAX_TABLE_BYTES_PER_BLOCK * (len(blocks) + 16):
+        # This gives the same set a new table of the right size.
+        blocks &= blocks
 
 
 class _Checkpoints:
@@ -48,7 +53,7 @@ class _Checkpoints:
         self._blocks = [_untracked(set()) for _ in windows]
 
     def apply(self, window: int, change: CacheChange, *, gains: bool) -> None:
-        self._blocks[window] = _changed(self._blocks[window], change, gains=gains)
+        _apply(self._blocks[window], change, gains=gains)
 
     def copy(self) -> "_Checkpoints":
         twin = _Checkpoints(self._windows)
@@ -76,7 +81,7 @@ class PrefixIndex:
 
     def __init__(self, engine: EngineInfo) -> None:
         self.block_size = engine.block_size
-        self._blocks: set[int] | dict[int, None] = _untracked(set())
+        self._blocks = _untracked(set())
         self._provisional: set[int] = set()
         self.host = _untracked(set())
         self.storage = _untracked(set())
@@ -105,8 +110,9 @@ class PrefixIndex:
     def matched_blocks(self, hashes: Sequence[int]) -> int:
         """Counts the hashes of a prompt that would be a hit. A small hole among reported blocks can go unnoticed."""
         blocks, whole = self._blocks, self._whole_blocks(hashes)
-        checked = _CHECKED_STRIDE * len(list(takewhile(blocks.__contains__, whole[::_CHECKED_STRIDE])))
-        start = max(0, checked - _CHECKED_STRIDE)
+        stride = max(_LEAST_CHECKED_STRIDE, isqrt(len(whole)))
+        checked = stride * len(list(takewhile(blocks.__contains__, whole[::stride])))
+        start = max(0, checked - stride)
         for count, block in enumerate(whole[start:], start):
             if block not in blocks and block not in self._provisional:
                 return self._usable(hashes, count)
@@ -162,7 +168,6 @@ class PrefixIndex:
         return max(start, checkpoints.last(hashes, end) if checkpoints and end > start else end)
 
     def apply(self, change: CacheChange) -> None:
-        assert isinstance(self._blocks, set)
         self.block_size = change.block_size
         if change.reset:
             for blocks in (self._blocks, self.host, self.storage):
@@ -172,9 +177,9 @@ class PrefixIndex:
         if change.tier != GPU and not self.has_hidden_loads and (self._checkpoints or self._stride > 1):
             self._checkpoints_in_any_tier, self.has_hidden_loads = self._checkpoints and self._checkpoints.copy(), True
         if change.window is None:
-            self._blocks = _changed(self._blocks, change, gains=change.tier == GPU)
-            self.host = _changed(self.host, change, gains=change.tier == HOST)
-            self.storage = _changed(self.storage, change, gains=change.tier == STORAGE)
+            _apply(self._blocks, change, gains=change.tier == GPU)
+            _apply(self.host, change, gains=change.tier == HOST)
+            _apply(self.storage, change, gains=change.tier == STORAGE)
         elif self._checkpoints:
             self._checkpoints.apply(change.window, change, gains=change.tier == GPU)
             if self._checkpoints_in_any_tier:
@@ -187,6 +192,15 @@ class PrefixIndex:
     def release(self, missing: Sequence[int]) -> None:
         self._provisional.difference_update(missing)
         self._provisional_ends.difference_update(missing[-1:])
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """The tokens to a hash, and the hashes to a whole block. Only a reset changes them."""
+        return self.block_size, self._stride
+
+    def block_sets(self, *, with_lower_tiers: bool) -> list[set[int]]:
+        """Returns the sets that hold its blocks, for a quick search of many indexes. They stay the same objects."""
+        return [self._blocks, self._provisional, *((self.host, self.storage) if with_lower_tiers else ())]
 
     def _whole_blocks(self, hashes: Sequence[int]) -> Sequence[int]:
         return hashes if self._stride == 1 else hashes[self._stride - 1 :: self._stride]
@@ -213,40 +227,31 @@ class PrefixIndex:
         return was_too_hopeful
 
 
-def holding_more(indexes: Iterable[PrefixIndex], prefix: Prefix, tokens: int) -> list[int]:
-    """Returns the places of the indexes that may hold more than so many tokens of a prompt, in any tier.
-
-    It runs for every worker of a large fleet, so it makes no call, and looks for one block: the next whole one.
-    """
-    places, size, stride, block = [], 0, 0, None
-    for place, index in enumerate(indexes):
-        if index.block_size != size or index._stride != stride:
-            size, stride = index.block_size, index._stride
-            hashes, end = prefix.hashes(size), (tokens // (size * stride) + 1) * stride
-            block = hashes[end - 1] if end <= len(hashes) else None
-        if block in index._blocks or block in index._provisional or block in index.host or block in index.storage:
-            places.append(place)
-    return places
-
-
 class PredictedIndex(PrefixIndex):
-    """The index of an engine without events: an LRU cache of what was sent there, sized by the engine's hits."""
+    """The index of an engine without events: an LRU cache of what was sent there, sized by the engine's hits.
 
-    _blocks: dict[int, None]
+    It keeps the order of runs of blocks, which costs less than that of each block. A run is the part of a prompt that
+    no later prompt has shared.
+    """
 
     def __init__(self, engine: EngineInfo) -> None:
         super().__init__(engine)
-        self._blocks = {}
         self._capacity = self._max_capacity = engine.total_blocks
+        # By the number of the prompt, with the earliest first.
+        self._runs: OrderedDict[int, tuple[int, ...]] = OrderedDict()
+        self._number_by_first_block: dict[int, int] = {}
+        self._prompts = 0
 
     def apply(self, change: CacheChange) -> None:
         """Its snapshots are empty."""
 
     def note_computed(self, hashes: Sequence[int]) -> None:
-        # What it has of a prompt is always the start.
-        self._forget(list(takewhile(self._blocks.__contains__, hashes)))
-        # Backwards, because engines evict the end of a prefix before its start.
-        self._blocks.update(zip(reversed(hashes), repeat(None)))
+        known = 0
+        while known < len(hashes) and hashes[known] in self._number_by_first_block:
+            known += self._take_shared_start(hashes, known)
+        self._blocks.update(hashes[known:])
+        self._prompts += 1
+        self._set_run(self._prompts, tuple(hashes))
         self._evict()
 
     def note_gap(self, *, was_too_hopeful: bool) -> bool:
@@ -255,9 +260,25 @@ class PredictedIndex(PrefixIndex):
         self._evict()
         return False
 
-    def _evict(self) -> None:
-        self._forget(list(islice(self._blocks, max(0, len(self._blocks) - self._capacity))))
+    def _take_shared_start(self, hashes: Sequence[int], start: int) -> int:
+        """Cuts from the run that begins with `hashes[start]` the blocks that the prompt has too, and counts them."""
+        run = self._runs[number := self._number_by_first_block.pop(hashes[start])]
+        places = range(min(len(run), len(hashes) - start))
+        shared = bisect_left(places, True, key=lambda place: run[place] != hashes[start + place])
+        self._set_run(number, run[shared:])
+        return shared
 
-    def _forget(self, hashes: Sequence[int]) -> None:
-        # A deque with no room runs the loop outside the interpreter.
-        deque(map(self._blocks.pop, hashes, repeat(None)), maxlen=0)
+    def _evict(self) -> None:
+        while (excess := len(self._blocks) - self._capacity) > 0:
+            number, run = next(iter(self._runs.items()))
+            del self._number_by_first_block[run[0]]
+            # Engines evict the end of a prefix before its start.
+            self._blocks.difference_update(run[-excess:])
+            self._set_run(number, run[:-excess])
+        _shrink_if_sparse(self._blocks)
+
+    def _set_run(self, number: int, run: tuple[int, ...]) -> None:
+        if run:
+            self._runs[number], self._number_by_first_block[run[0]] = run, number
+        else:
+            self._runs.pop(number, None)

@@ -31,7 +31,7 @@ _HEADER = struct.Struct(">IB")
 
 
 _F = TypeVar("_F", bound=Frame)
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 
@@ -78,13 +78,16 @@ class Channel(asyncio.Protocol):
         """Never waits. Where the frame cannot be sent, the connection is cut, which the reading side then notices."""
         if self.transport.is_closing():
             return
+        # A prompt can be megabytes, so it is copied only once: to its place behind the header.
+        data = bytearray(_HEADER.size)
         try:
-            payload = _encode(_packed(frame) if isinstance(frame, Submit) else frame)
+            _encode_into(_packed(frame) if isinstance(frame, Submit) else frame, data, _HEADER.size)
         except (TypeError, ValueError, OverflowError) as error:
             self._drop(f"one for it cannot be written: {type(error).__name__}")
             self.abort()
         else:
-            self.transport.write(_HEADER.pack(len(payload), VERSION) + payload)
+            _HEADER.pack_into(data, 0, len(data) - _HEADER.size, VERSION)
+            self.transport.write(data)
 
     async def receive(self, max_bytes: int = _MAX_FRAME_BYTES) -> Frame:
         """Returns the next frame. It raises for a malformed one, whose streams can only go on over a new connection."""
@@ -195,8 +198,12 @@ class Channel(asyncio.Protocol):
 
 
 def _packed(submit: Submit) -> Submit:
-    token_ids = _little_endian(array("I", submit.request.token_ids))
-    return replace(submit, request=replace(submit.request, token_ids=[]), packed_ids=token_ids.tobytes())
+    token_ids = submit.request.token_ids
+    if not isinstance(token_ids, array) or sys.byteorder == "big":
+        token_ids = _little_endian(array("I", token_ids))
+    # A view is encoded as bytes are.
+    packed_ids = cast(bytes, memoryview(token_ids))
+    return replace(submit, request=replace(submit.request, token_ids=[]), packed_ids=packed_ids)
 
 
 def _unpacked(submit: Submit) -> Submit:

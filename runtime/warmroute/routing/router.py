@@ -18,7 +18,7 @@ from warmroute.observability.misses import CacheForecast, PrefixHistory, TierTok
 from warmroute.protocol.frames import CacheChange
 from warmroute.protocol.kv_events import GPU
 from warmroute.routing.load import ResponseAverages, time_to_prefill
-from warmroute.routing.shortlist import LARGE_FLEET, shortlist
+from warmroute.routing.shortlist import LARGE_FLEET, Shortlister
 from warmroute.routing.workers import Candidates, WorkerState, adapter_work, calibrate, has_room, match_prefix
 from warmroute.spec.models import Policy
 
@@ -81,9 +81,12 @@ class Router:
         self._policy = policy
         self._calibrated_at = -inf
         self._random = Random(0)
+        # By whether they are for guessed ids. They are made when needed, and dropped when out of date.
+        self._shortlisters: dict[bool, Shortlister] = {}
 
     def add_worker(self, worker: WorkerState) -> None:
         self.workers[worker.id] = worker
+        self._shortlisters.clear()
         self.has_pool |= self._policy is cheapest and worker.engine.role is not None
         if name := worker.engine.shared_volume:
             in_use = {each.engine.shared_volume for each in self.workers.values()}
@@ -92,6 +95,7 @@ class Router:
 
     def remove_worker(self, worker: WorkerState) -> None:
         self.workers.pop(worker.id).forget_cache()
+        self._shortlisters.clear()
         self.has_pool = self.has_pool and any(each.engine.role for each in self.workers.values())
 
     def accepting_workers(self) -> list[WorkerState]:
@@ -104,7 +108,9 @@ class Router:
         """
         if len(self.workers) <= LARGE_FLEET or self._policy is not cheapest or self.has_pool or prefix.adapter:
             return []
-        workers = shortlist(prefix, list(self.workers.values()), self._random)
+        if (guessed := prefix.is_guessed) not in self._shortlisters:
+            self._shortlisters[guessed] = Shortlister(self.workers.values(), self._random, is_for_guessed=guessed)
+        workers = self._shortlisters[guessed].shortlist(prefix)
         return workers if any(worker.is_serving for worker in workers) else []
 
     def candidates(
@@ -164,9 +170,12 @@ class Router:
         has_volume = plan.worker.volume is not None
         return CacheForecast(plan.prompt_tokens, plan.predicted, held_tokens, holder, known_tokens, has_volume)
 
-    def remember(self, changes: Sequence[CacheChange]) -> None:
+    def note_changes(self, changes: Sequence[CacheChange]) -> None:
         """Samples what a worker stores, since it may be lost, and what it evicts, whichever frontend sent it."""
         for change in changes:
+            covers_lower_tiers = (each.covers_lower_tiers for each in self._shortlisters.values())
+            if change.reset or (change.tier != GPU and not all(covers_lower_tiers)):
+                self._shortlisters.clear()
             # A block that moves down a tier is no news.
             for hashes in (change.stored if change.tier == GPU else (), change.removed):
                 # An answer's blocks are stored one at a time, and would all be taken.

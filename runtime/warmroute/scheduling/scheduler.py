@@ -93,7 +93,7 @@ class RequestScheduler:
         self.is_superseded = False
         self._settings = settings
         self._metrics = metrics
-        self._commands: deque[Command] = deque()
+        self.commands: deque[Command] = deque()
         self._shedder = LoadShedder(settings.short_wait_s)
         self._banned = BannedRequests()
         # The sequences that may be what crashes workers. The first may run, and the queue holds back the others.
@@ -106,8 +106,8 @@ class RequestScheduler:
 
     def take_commands(self) -> Iterator[Command]:
         """Yields the commands in order. A driver may pass in further events while it carries one out."""
-        while self._commands:
-            yield self._commands.popleft()
+        while self.commands:
+            yield self.commands.popleft()
 
     # Events from requests.
 
@@ -169,7 +169,8 @@ class RequestScheduler:
     def receive(self, worker: WorkerState, step: Step, now: float) -> None:
         """Takes in one frame from a worker. An attempt that it names is unknown if a Cancel has crossed the frame."""
         worker.apply(step, now)
-        self.router.remember(step.cache_changes)
+        if step.cache_changes:
+            self.router.note_changes(step.cache_changes)
         for team in step.foreign_priorities:
             self._shares.note_seen(team, now)
         attempts = self.attempts[worker.id]
@@ -191,9 +192,9 @@ class RequestScheduler:
             worker.health.set_aside(now)
             self._evacuate(worker, None if was_set_aside else "its engine has stalled", now)
         if worker.take_resync():
-            self._commands.append(SendFrame(worker.id, Resync()))
-        has_news = step.failures or step.adapter_offers or step.slot_use
-        if worker.settle(now) or has_news or now - self._scheduled_at >= _RETRY_S:
+            self.commands.append(SendFrame(worker.id, Resync()))
+        has_news = worker.settle(now) or step.failures or step.adapter_offers or step.slot_use
+        if self.queue and (has_news or now - self._scheduled_at >= _RETRY_S):
             self.schedule(now)
 
     def note_pause(self, worker: WorkerState, now: float) -> None:
@@ -215,6 +216,7 @@ class RequestScheduler:
             self._fail(sequence, RequestError(message, code=ErrorCode.UNAVAILABLE))
         limit_s = self._settings.transfer_wait_s
         self._abandon_transfers([each for each in self._transfers if now - each.started_at > limit_s], now)
+        self.router.update_rates(now)
         self._shares.charge_running(now)
         self._ping_workers(now)
 
@@ -309,7 +311,7 @@ class RequestScheduler:
         self.attempts[plan.worker.id][attempt.id] = attempt
         self._shares.start(attempt, self.router.averages.output_tokens)
         plan.worker.settle(now)
-        self._commands.append(SendFrame(plan.worker.id, attempt.submit_frame(handoff)))
+        self.commands.append(SendFrame(plan.worker.id, attempt.submit_frame(handoff)))
         return attempt
 
     def _queue_delay_s(self, sequence: SequenceState, prefix: Prefix) -> float:
@@ -331,7 +333,7 @@ class RequestScheduler:
         oldest = takewhile(lambda each: now - each[1] > shedder.least_patience_s, self.queue.unstarted.items())
         for request, queued_at in list(oldest):
             if now - queued_at > shedder.patience_s(request.caller_id):
-                self._commands.append(FailRequest(request, QueueFullError(self.expected_wait_s(request, now))))
+                self.commands.append(FailRequest(request, QueueFullError(self.expected_wait_s(request, now))))
                 self.cancel(request, has_client_left=False)
 
     def _ping_workers(self, now: float) -> None:
@@ -343,7 +345,7 @@ class RequestScheduler:
             for worker_id, attempts in self.attempts.items():
                 if has_changed or attempts or priorities:
                     its_priorities = self._top_priorities(self.router.workers[worker_id].process_id)
-                    self._commands.append(SendFrame(worker_id, Ping(its_priorities)))
+                    self.commands.append(SendFrame(worker_id, Ping(its_priorities)))
 
     def _top_priorities(self, worker_id: str | None = None) -> dict[str, int]:
         tops = {team: self.queue.top_priority(team, worker_id) for team in self.queue.teams}
@@ -370,7 +372,7 @@ class RequestScheduler:
                 self._metrics.between_tokens_time.observe((now - sequence.last_token_at) / tokens)
         sequence.append(delta, now)
         if sequence.has_output or delta.details:
-            self._commands.append(NotifyOutput(sequence))
+            self.commands.append(NotifyOutput(sequence))
         if history.failed_workers and (delta.finish_reason or len(sequence.output_ids) > history.failed_at_tokens):
             history.note_success(now)
         if delta.finish_reason:
@@ -440,7 +442,7 @@ class RequestScheduler:
                 message = "request {request} starts over, since an answer of its kind cannot go on elsewhere"
                 report(Incident.STREAM_RESTARTED, message, request=request_id)
                 sequence.discard_output()
-                self._commands.append(NotifyOutput(sequence))
+                self.commands.append(NotifyOutput(sequence))
                 self._requeue(sequence, now)
             case RecoveryAction.BAN:
                 self._banned.add(sequence.token_request, now)
@@ -498,7 +500,7 @@ class RequestScheduler:
         sequence.history.avoid(worker)
         if sequence.cannot_migrate or not sequence.output_ids:
             sequence.discard_output(forget_worker=True)
-            self._commands.append(NotifyOutput(sequence))
+            self.commands.append(NotifyOutput(sequence))
         self._requeue(sequence, now)
 
     def _requeue(self, sequence: SequenceState, now: float, *, is_held: bool = False) -> None:
@@ -514,12 +516,12 @@ class RequestScheduler:
 
     def _fail(self, sequence: SequenceState, error: Exception) -> None:
         self._withdraw(sequence)
-        self._commands.append(FailRequest(sequence.request, error))
+        self.commands.append(FailRequest(sequence.request, error))
 
     def _withdraw(self, sequence: SequenceState) -> None:
         """Takes a sequence off its worker, or out of the queue."""
         if attempt := sequence.attempt:
-            self._commands.append(SendFrame(attempt.worker.id, Cancel(attempt.id)))
+            self.commands.append(SendFrame(attempt.worker.id, Cancel(attempt.id)))
             self._end_attempt(attempt)
         else:
             self.queue.remove(sequence)

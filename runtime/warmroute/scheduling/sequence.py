@@ -7,7 +7,7 @@ directly to the sequence, its attempt and the worker's load.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from warmroute.kv.hashing import Prefix
 from warmroute.observability.misses import CacheForecast
@@ -83,6 +83,8 @@ class Attempt(LoadReservation):
         # After a loss, the next worker confirms the sequence before its engine gets it. See `decide_recovery`.
         self.awaits_receipt = sequence.history.migrations > 0
         self.plan = plan
+        # The relay keeps its way to the client here, so that it is gone when the attempt is.
+        self.writer: Any = None
         self._missing_blocks = plan.block_hashes[plan.matched_blocks :]
         plan.index.hold(self._missing_blocks)
         if adapter := sequence.token_request.adapter:

@@ -72,6 +72,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._listener = listener
         self._tls = tls
+        self._stopping = asyncio.Event()
         _drop_stalled_readers(listener)
 
     @contextmanager
@@ -96,9 +97,17 @@ class HttpServer(uvicorn.Server):
             )
             self.servers.append(server)
 
+    async def main_loop(self) -> None:
+        """Renews the Date header. uvicorn would wake ten times as often, to see whether it should stop."""
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stopping.wait()
+
     def stop(self) -> None:
         """Accepts no more, and lets `run_until_stopped` return once the open requests are answered."""
         self.should_exit = True
+        self._stopping.set()
 
     async def abort(self, *, last_words_s: float = 0) -> None:
         """Stops, and cuts off the open requests. Their handlers then end as they do when a client leaves."""

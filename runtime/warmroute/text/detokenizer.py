@@ -56,7 +56,9 @@ class Detokenizer:
             self.stop_reason = token_id
         if is_stop_token and not self._stopping.include_stop_str:
             return self.finish("stop")
-        text, stop = self._scanner.add(self._detokenizer.add(token_id), may_stop=may_stop)
+        text, stop = self._detokenizer.add(token_id), None
+        if self._stopping.stop:
+            text, stop = self._scanner.add(text, may_stop=may_stop)
         if stop or is_stop_token:
             self.stop_reason = stop or self.stop_reason
             return text + self.finish("stop")
@@ -93,13 +95,6 @@ class TokenDecoder:
         self._restart(context)
 
     def add(self, token_id: int) -> str:
-        text = self._decode(token_id)
-        if self._last_id in self._joined_tokens:
-            text = self._joined_tokens.get(token_id, text)
-        self._last_id = token_id
-        return text
-
-    def _decode(self, token_id: int) -> str:
         try:
             text = self._step(token_id)
         except Exception:
@@ -107,8 +102,12 @@ class TokenDecoder:
             self._restart([])
             text = self._step(token_id)
         if text is None:
-            return self._hold(token_id)
-        self._held = b""
+            text = self._hold(token_id)
+        else:
+            self._held = b""
+        if self._last_id in self._joined_tokens:
+            text = self._joined_tokens.get(token_id, text)
+        self._last_id = token_id
         return text
 
     def _hold(self, token_id: int) -> str:
@@ -142,8 +141,6 @@ class StopScanner:
 
     def add(self, piece: str, *, may_stop: bool) -> tuple[str, str | None]:
         """Returns the text that is now safe to send, and the stop string that ended in this piece, if one did."""
-        if not self._stops:
-            return piece, None
         old = len(self._tail)
         text = self._tail + piece
         matches = [

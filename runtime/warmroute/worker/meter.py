@@ -105,8 +105,13 @@ class Meter:
 
     def add(self, delta: Delta, reservation: LoadReservation, submit: Submit) -> None:
         """Counts a delta, and adds its tokens to the stream's reservation."""
-        request = submit.request
         self._on_output()
+        if reservation.is_decoding and delta.token_ids and delta.details is None and delta.cached_tokens is None:
+            # Nearly every delta.
+            self.speed.add_decode(len(delta.token_ids), reservation.held_tokens)
+            reservation.add_output(len(delta.token_ids))
+            return
+        request = submit.request
         if delta.details and delta.details.prompt_ids:
             reservation.correct_prompt(
                 reservation.prompt_tokens + len(delta.details.prompt_ids) - request.prompt_tokens

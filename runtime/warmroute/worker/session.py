@@ -5,7 +5,8 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, aclosing, nullcontext
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from warmroute.engines.engine import EngineDiedError
 from warmroute.kv.tracker import CacheFeed
@@ -39,8 +40,7 @@ _FROZEN_BEATS = 10
 _IDLE_FRONTEND_S = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class UrgentState:
+class UrgentState(Struct, frozen=True):
     """What every frontend must hear of at once, whenever it changes."""
 
     streams: int
@@ -84,6 +84,7 @@ class Session:
         self._snapshot = snapshot
         self._meter = meter
         self._frozen_s = _FROZEN_BEATS * settings.heartbeat_s
+        self._fresh_s = settings.heartbeat_s / 5
         self._request_flush = request_flush
         # The tasks of the streams that are not cancelled. A task's own count of cancellations is wrong after a
         # TaskGroup in it has failed.
@@ -102,9 +103,13 @@ class Session:
     def force_next_frame(self) -> None:
         self._sent_state = None
 
-    def note_heartbeat(self) -> None:
-        """Forces a frame, and drops a frontend that has been silent too long, so that its streams free their slots."""
-        self.force_next_frame()
+    def note_heartbeat(self, now: float) -> None:
+        """Forces a frame, unless one has only just gone out.
+
+        It also drops a frontend that has been silent too long, so that its streams free their slots.
+        """
+        if now - self._sent_at > self._fresh_s:
+            self.force_next_frame()
         self._unheard_beats += 1
         if self._unheard_beats > _FROZEN_BEATS:
             self.waiting_priorities = {}

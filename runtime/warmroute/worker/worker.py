@@ -124,8 +124,8 @@ class Worker:
         self._is_flush_due = False
         self._next_portion: asyncio.TimerHandle | None = None
 
-    def load(self, *, without: Session | None = None) -> Load:
-        return add_loads(session.load for session in self._sessions if session is not without)
+    def load(self) -> Load:
+        return add_loads([session.load for session in self._sessions])
 
     @contextmanager
     def running(self, tasks: asyncio.TaskGroup) -> Iterator[None]:
@@ -252,7 +252,7 @@ class Worker:
             await asyncio.sleep(self._settings.heartbeat_s)
             self._watchdog.note_turn()
             for session in self._sessions:
-                session.note_heartbeat()
+                session.note_heartbeat(time.monotonic())
             self._flush_soon()
 
     def _publish(self, events: Sequence[KvEvent | PrefixNamed]) -> None:
@@ -281,16 +281,20 @@ class Worker:
         kv_usage, outside_load = self.meter.kv_usage(), self.engine.outside_load()
         slot_use = self._adapters.slots.use() if self._adapters else None
         state = UrgentState(load.streams, load.prefilling_streams, self.is_draining, self._progress.is_stalled)
-        waiting = [
-            (priority, team, each) for each in self._sessions for team, priority in each.waiting_priorities.items()
-        ]
-        # Of a team's priorities, the most urgent comes last, and so stays.
-        waiting.sort(key=lambda each: each[0], reverse=True)
         for session in self._sessions:
-            foreign_load = add_loads((self.load(without=session), outside_load))
-            foreign_priorities = {team: priority for priority, team, each in waiting if each is not session}
-            session.flush(state, foreign_load, foreign_priorities, kv_usage, slot_use, now)
+            others = [each for each in self._sessions if each is not session]
+            foreign_load = add_loads([*(each.load for each in others), outside_load]) if others else outside_load
+            session.flush(state, foreign_load, _most_urgent(others), kv_usage, slot_use, now)
         if self._next_portion:
             self._next_portion.cancel()
         if any(session.owes_portion for session in self._sessions):
             self._next_portion = asyncio.get_running_loop().call_later(self._settings.portion_pause_s, self._flush_soon)
+
+
+def _most_urgent(sessions: Sequence[Session]) -> dict[str, int]:
+    """Returns each team's most urgent priority among the requests that wait at these frontends."""
+    priorities: dict[str, int] = {}
+    for session in sessions:
+        for team, priority in session.waiting_priorities.items():
+            priorities[team] = min(priority, priorities.get(team, priority))
+    return priorities
