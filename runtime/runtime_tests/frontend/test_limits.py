@@ -17,7 +17,7 @@ from warmroute.text.tokenizer import Tokenizer
 async def test_a_10_mb_prompt_is_refused_without_being_tokenized(stack, monkeypatch, route, renders_chats):
     await stack.add_worker(Puppet(card=replace(CARD, context_tokens=8192, renders_chats=renders_chats)))
     monkeypatch.delattr(Tokenizer, "encode")
-    monkeypatch.delattr(Tokenizer, "encode_array")
+    monkeypatch.delattr(Tokenizer, "encode_packed")
 
     error = (await getattr(stack, route)("word " * 2_000_000)).json()["error"]
 

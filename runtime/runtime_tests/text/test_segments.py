@@ -135,9 +135,9 @@ if REAL:
 
 
 class Recording(Tokenizer):
-    def encode_array(self, text):
+    def encode_packed(self, text):
         self.seen = [*getattr(self, "seen", ()), text]
-        return super().encode_array(text)
+        return super().encode_packed(text)
 
 
 def tokenized_for(chats, **options):

@@ -103,12 +103,10 @@ class PrefixHistory:
         """Counts the blocks at a prompt's start that were seen, of which the first `held_blocks` are known to be."""
         known, gap = held_blocks, _GAP_STRIDES * _stride(block_size)
         while True:
-            for end in range(min(known + gap, len(hashes)), known, -1):
-                if hashes[end - 1] in self._recent or hashes[end - 1] in self._older:
-                    known = end
-                    break
-            else:
+            ahead = hashes[known : known + gap]
+            if not (seen := self._recent.intersection(ahead) | self._older.intersection(ahead)):
                 return known
+            known += 1 + max(map(ahead.index, seen))
 
 
 def _stride(block_size: int) -> int:

@@ -28,6 +28,7 @@ StageName = Literal["read", "wake", "tokenize", "queue", "prefill", "decode", "s
 _MESSAGE = "request"
 # A gateway's records have another message, so that a log of both kinds counts no request twice.
 _USAGE_MESSAGE = "usage"
+_NUMBERS = (int, float, bool)
 _BARE_VALUE = re.compile(r"[\w./:@+,-]+", re.ASCII)
 _TEXT_FIELD = re.compile(r"""\b(\w+)=("(?:\\.|[^"\\])*"|\S+)""")
 # What comes before the level is a time, and whatever `warmroute up` or kubectl has put in front.
@@ -149,13 +150,12 @@ def write_record(record: RequestRecord | UsageRecord) -> None:
     if is_json_log():
         log.info(message, extra={"fields": fields})
     else:
-        log.info("%s %s", message, " ".join([f"{name}={_as_text(value)}" for name, value in fields.items()]))
+        pairs = [f"{name}={value if type(value) in _NUMBERS else _as_text(value)}" for name, value in fields.items()]
+        log.info("%s %s", message, " ".join(pairs))
 
 
-def _as_text(value: object) -> object:
+def _as_text(value: object) -> str:
     """Gives logfmt, in which a client's text is quoted so that it cannot pass for another field."""
-    if isinstance(value, int | float):
-        return value
     if isinstance(value, list) and isinstance(value[0], str):
         value = ",".join(value)
     return (

@@ -9,10 +9,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from sys import getsizeof
 from typing import Any
 
 import tokenizers
+from msgspec import Struct
 
 # Byte-level BPE writes the bytes that are not printable as the characters from 256 on.
 _UNPRINTABLE = {256 + place: byte for place, byte in enumerate([*range(33), *range(127, 161), 173])}
@@ -50,15 +50,18 @@ class Tokenizer:
         ids: list[int] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def encode_array(self, text: str) -> "array[int]":
-        """Adds no special tokens. With tokenizers 1.0 it takes half the time of `encode`, as it makes no list."""
+    def encode_packed(self, text: str) -> bytes:
+        """Returns the ids as the bytes of an array, with no special tokens.
+
+        With tokenizers 1.0 it takes half the time of `encode`, as it makes no list.
+        """
         if not self.is_compiled:
-            return array("I", self.encode(text, add_special_tokens=False))
+            return array("I", self.encode(text, add_special_tokens=False)).tobytes()
         # Only a frontend needs NumPy, which takes 15 MB.
         import numpy as np
 
         ids = np.from_dlpack(self._inner.encode(text, add_special_tokens=False).ids_dlpack)
-        return array("I", ids.astype(np.uint32).tobytes())
+        return ids.astype(np.uint32).tobytes()
 
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._inner.decode(token_ids, skip_special_tokens=False)
@@ -119,10 +122,18 @@ def _dividers(added_tokens: Collection[Any]) -> list[str]:
 
 # Three to four million tokens of prose.
 _MAX_BYTES = 32 << 20
-# The key, and the place in the dictionary.
-_ENTRY_BYTES = 300
+# The objects around a text and its ids, and their place in the dictionary.
+_ENTRY_BYTES = 380
 # A salt, a text, and whether the divider stands before it.
 _Key = tuple[str | None, str, bool]
+
+
+class _Segment(Struct, frozen=True, gc=False):
+    """One message's token ids, and the memory that it takes in the cache."""
+
+    key: _Key
+    packed_ids: bytes
+    size_bytes: int
 
 
 class SegmentCache:
@@ -136,38 +147,36 @@ class SegmentCache:
         """`sample` is a rendered chat, which shows what the model puts between messages."""
         self._tokenizer = tokenizer
         # The first call imports NumPy, for which no request should wait.
-        tokenizer.encode_array("")
+        tokenizer.encode_packed("")
         self._divider = max(filter(sample.count, tokenizer.dividers), key=sample.count, default=None)
         self._spare_bytes = max_bytes
         # The least recently used comes first.
-        self._segments: OrderedDict[_Key, tuple[_Key, array[int]]] = OrderedDict()
+        self._segments: OrderedDict[_Key, _Segment] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(self, text: str, salt: str | None) -> "array[int]":
         """Adds no special tokens. Salts share nothing, or the time of an answer could give a prompt away."""
-        token_ids = array("I")
-        for number, part in enumerate(text.split(self._divider) if self._divider else [text]):
-            key = (salt, part, number > 0)
-            with self._lock:
-                if found := self._segments.get(key):
-                    # By the key that is stored, which spares a second comparison of the text.
-                    self._segments.move_to_end(found[0])
-            token_ids += found[1] if found else self._add(key)
-        return token_ids
-
-    def _add(self, key: _Key) -> "array[int]":
-        _, text, is_divided = key
-        # With its divider, since SentencePiece treats the very start of a text differently.
-        segment = self._tokenizer.encode_array(f"{self._divider}{text}" if is_divided else text)
+        parts = text.split(self._divider) if self._divider else [text]
+        keys = [(salt, part, number > 0) for number, part in enumerate(parts)]
         with self._lock:
-            if self._segments.setdefault(key, (key, segment))[1] is segment:
-                self._spare_bytes -= _size(key, segment)
+            found = list(map(self._segments.get, keys))
+            for segment in filter(None, found):
+                # By the key that is stored, which spares a second comparison of the text.
+                self._segments.move_to_end(segment.key)
+        # Nothing else comes between the calls of the tokenizer, so its tables stay in the CPU's caches.
+        segments = [segment or self._tokenize(key) for key, segment in zip(keys, found, strict=True)]
+        with self._lock:
+            for segment, earlier in zip(segments, found, strict=True):
+                if earlier is None and self._segments.setdefault(segment.key, segment) is segment:
+                    self._spare_bytes -= segment.size_bytes
             while self._spare_bytes < 0:
-                self._spare_bytes += _size(*self._segments.popitem(last=False)[1])
-        return segment
+                self._spare_bytes += self._segments.popitem(last=False)[1].size_bytes
+        return array("I", b"".join([segment.packed_ids for segment in segments]))
 
-
-def _size(key: _Key, segment: "array[int]") -> int:
-    salt, text, _ = key
-    # Not the text's `getsizeof`, which can change. A character takes up to 4 bytes.
-    return _ENTRY_BYTES + len(salt or "") + len(text) * (1 if text.isascii() else 4) + getsizeof(segment)
+    def _tokenize(self, key: _Key) -> _Segment:
+        salt, text, is_divided = key
+        # With its divider, since SentencePiece treats the very start of a text differently.
+        packed_ids = self._tokenizer.encode_packed(f"{self._divider}{text}" if is_divided else text)
+        # Not the text's `getsizeof`, which can change. A character takes up to 4 bytes.
+        text_bytes = len(salt or "") + len(text) * (1 if text.isascii() else 4)
+        return _Segment(key, packed_ids, _ENTRY_BYTES + text_bytes + len(packed_ids))

@@ -44,10 +44,9 @@ _TYPE_NAMES = {"str", "int", "dict", "list", "bool"}
 _ANY_HEADER = zlib.MAX_WBITS | 32
 # So much is unpacked in about 2 ms, and then the streams get a turn.
 _UNPACKED_STEP_BYTES = 1 << 20
-# A body of this size cannot have too many strings, and one pass over it takes a millisecond.
+# A body of this size cannot have too many strings, and a look at each byte takes well under a millisecond.
 _ROUGHLY_COUNTED_BYTES = 1 << 20
-# Each JSON value but the first follows one of these marks. So many values take a megabyte.
-_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+# Each JSON value but the first follows a comma or an opening bracket. So many values take a megabyte.
 _FEW_MARKS = 1 << 14
 # Anything but the escape of half a surrogate pair, and then such an escape if one follows. A run is bounded, so that
 # other threads get a turn between two matches.
@@ -92,10 +91,14 @@ async def read_body(
 ) -> tuple[_Body, int]:
     """Returns the parsed body, and its size when it is unpacked."""
     raw = await receive_body(receive, headers, settings, memory)
-    size, values = len(raw), _rough_json_values(raw)
+    size, few_values = len(raw), _rough_json_values(raw)
     text = decode_json_text(raw)
     del raw
-    values = values or await run_sized(size, lambda: count_json_values(text), JSON_BYTES)
+    if few_values:
+        # A few long strings take a millisecond or two, and would hold the GIL in a thread as well.
+        memory.take(few_values * BYTES_PER_JSON_VALUE)
+        return body_type.parse(text), size
+    values = await run_sized(size, lambda: count_json_values(text), JSON_BYTES)
     memory.take(values * BYTES_PER_JSON_VALUE)
     return await run_sized(size, lambda: body_type.parse(text), JSON_BYTES), size
 
@@ -175,7 +178,11 @@ def _rough_json_values(raw: bytes) -> int | None:
     """Returns a bound on the number of JSON values, if one pass shows them to be few. Marks in strings count too."""
     if len(raw) > _ROUGHLY_COUNTED_BYTES:
         return None
-    marks = len(raw.translate(None, _NOT_MARKS))
+    # It is four times as quick as `bytes` is. Only a frontend needs it, and it takes 15 MB.
+    import numpy as np
+
+    codes = np.frombuffer(raw, np.uint8)
+    marks = int(np.count_nonzero((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{"))))
     return marks + 1 if marks <= _FEW_MARKS else None
 
 

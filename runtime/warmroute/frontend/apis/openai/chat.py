@@ -68,7 +68,7 @@ class Message(TypedDict):
     """One message of a chat."""
 
     role: str
-    content: NotRequired[Annotated[str | List[ContentPart] | None, BeforeValidator(_as_parts)]]
+    content: NotRequired[str | Annotated[List[ContentPart], BeforeValidator(_as_parts)] | None]
     refusal: NotRequired[str | None]
     name: NotRequired[str | None]
     reasoning: NotRequired[str | None]
