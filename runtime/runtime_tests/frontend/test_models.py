@@ -21,6 +21,17 @@ async def test_a_resources_earlier_model_goes_with_its_last_worker(has_one_model
         assert stack.frontend.demand_report().queued == 0
 
 
+@pytest.mark.parametrize(("registration_s", "status"), [(60, 503), (0, 404)])
+async def test_a_new_frontend_gives_workers_time_to_register_again(registration_s, status):
+    async with Stack(registration_s=registration_s) as stack:
+        await stack.add_worker(Puppet())
+
+        refusal = await stack.complete(model="other")
+
+    assert refusal.status_code == status
+    assert "there is no model 'other': use m" in refusal.json()["error"]["message"]
+
+
 async def test_an_unknown_name_is_worth_a_retry_until_the_workers_have_been_listed(stack):
     stack.frontend.has_listing = False
     assert (await stack.complete(model="other")).status_code == 503

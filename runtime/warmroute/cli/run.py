@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from warmroute.cli import access
 from warmroute.cli.listening import open_http
 from warmroute.cli.wiring import prepare_job, read_wiring
-from warmroute.discovery.registry import Registry
+from warmroute.discovery.registry import LEASE_TTL_S, Registry
 from warmroute.engines.cache_volume import keep_kernels_on, prepare_cache_volume
 from warmroute.engines.catalog import kind_of, load_engine, run_member
 from warmroute.engines.check import check_engine
@@ -157,6 +157,7 @@ class _RunCommand:
                 queue_depth=arguments.max_queued_requests or FrontendSettings.queue_depth,
                 memory_bytes=(arguments.request_memory or 0) << 20 or FrontendSettings.memory_bytes,
                 request_log=arguments.request_log,
+                registration_s=LEASE_TTL_S if self._etcd and not arguments.single_model else 0,
             )
             frontend = self._frontend(limits, REGISTRY, api_keys)
             if name:

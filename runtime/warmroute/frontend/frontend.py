@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import os
+import time
 from collections.abc import AsyncIterator, Sequence
 
 from prometheus_client import CollectorRegistry
@@ -60,6 +61,7 @@ class Frontend:
         self.record_key_id = hmac.digest(self.record_key, b"id", "sha256").hex()[:8]
         self._pool_key = pool_key
         self._listed: set[str] = set()
+        self._all_registered_at = 0.0
         self._followed: dict[str, ServedModel] = {}
         self._connections: dict[str, WorkerConnection] = {}
         self._card_loading = asyncio.Lock()
@@ -77,13 +79,16 @@ class Frontend:
         return current.name if current else None
 
     def find_model(self, name: str | None) -> tuple[ServedModel, AdapterSource | None]:
-        """Workers bring names with them, so no name is known to be wrong before the first listing."""
+        """Workers bring names with them, so no name is known to be wrong until they have had time to register."""
         try:
             return self.models.find(name)
-        except RequestError:
-            if self.has_listing:
+        except RequestError as error:
+            if not self.has_listing:
+                message = "this frontend has yet to read which models there are: retry, and check etcd if it lasts"
+            elif error.code is ErrorCode.UNKNOWN_MODEL and time.monotonic() < self._all_registered_at:
+                message = f"{error}, or retry, since this frontend is new and workers may still be registering"
+            else:
                 raise
-            message = "this frontend has yet to read which models there are: retry, and check etcd if it lasts"
             raise RequestError(message, code=ErrorCode.UNAVAILABLE) from None
 
     def demand_report(self) -> FrontendDemand:
@@ -109,7 +114,8 @@ class Frontend:
                     if record.worker_id not in self._followed:
                         self._followed[record.worker_id] = model = self.models.add(record.model_name, record.aliases)
                         tasks.create_task(self._follow(model, record))
-                self.has_listing = True
+                if not self.has_listing:
+                    self.has_listing, self._all_registered_at = True, time.monotonic() + self.settings.registration_s
 
     async def _follow(self, model: ServedModel, record: ModelRecord) -> None:
         """Connects to a worker for as long as it is listed.

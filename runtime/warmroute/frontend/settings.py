@@ -64,3 +64,5 @@ class FrontendSettings(SchedulerSettings):
     quiet_checks: int = 6
     frozen_checks: int = 16
     first_rest_s: float = FIRST_REST_S
+    # After its first listing, how long workers may take to register again with an etcd that has come back empty.
+    registration_s: float = 0
