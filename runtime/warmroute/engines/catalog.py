@@ -1,5 +1,6 @@
 """Engines by name. Each is imported only when chosen, since two of them take seconds."""
 
+import gc
 import re
 import threading
 from collections.abc import Sequence
@@ -128,6 +129,8 @@ def run_member(engine: str, settings: EngineSettings) -> None:
 
 def _load_vllm(settings: EngineSettings) -> Engine:
     prepare_environment(*([settings.node.own_host] if settings.node else []))
+    # The import makes millions of objects that stay, and looking for garbage among them takes an eighth of its time.
+    gc.disable()
     try:
         from warmroute.engines.vllm.engine import VllmEngine
     except ImportError as error:
@@ -135,6 +138,8 @@ def _load_vllm(settings: EngineSettings) -> Engine:
             f"vLLM {version('vllm')} lacks something that warmroute uses ({first_line(error)}): "
             "install the release that this warmroute was tested with"
         ) from error
+    finally:
+        gc.enable()
     assert settings.model is not None
     return VllmEngine(settings.model, settings)
 
