@@ -56,6 +56,12 @@ def test_the_cheapest_fleet_meets_the_target_lies_in_its_range_and_is_a_resource
     assert "the target" in (tmp_path / "plan.svg").read_text()
 
 
+def test_a_range_of_one_size_is_said_once(model):
+    done = warmroute("plan", *SMALL, "--rate=0.5", model(LLAMA_8B), "--target=latency_mean=60", "--precision=native")
+
+    assert "for 1,825 a month" in done.stdout + done.stderr
+
+
 def test_a_model_that_no_node_holds_gets_two(model):
     done = warmroute("plan", *SMALL, "--rate=1", model(DEEPSEEK_V3), "--target=latency_mean=30", "--precision=native")
 

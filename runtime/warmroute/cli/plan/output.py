@@ -38,12 +38,11 @@ def about_range(plan: Plan, error: float) -> Iterator[str]:
     design, (fewest, most) = plan.fleets[0].design, plan.worker_range
     assert fewest
     if most:
-        gpus, costs = (
-            f"{fewest * design.setup.gpus} to {most * design.setup.gpus}",
-            map(design.monthly_cost, (fewest, most)),
-        )
+        counts = sorted({fewest, most})
+        gpus = " to ".join(str(count * design.setup.gpus) for count in counts)
+        costs = " to ".join(f"{design.monthly_cost(count):,.0f}" for count in counts)
         yield (
-            f"Expect the first to need {gpus} GPUs, for {' to '.join(f'{cost:,.0f}' for cost in costs)} a month: "
+            f"Expect the first to need {gpus} GPU{'s' * (gpus != '1')}, for {costs} a month: "
             f"that is with workers up to {error:.0%} quicker or slower than assumed."
         )
     else:
