@@ -53,7 +53,6 @@ SIZES = {
         **chat_loads(6000, 200),
         TTFT: partial(loads.first_tokens, streams=96, tokens=6000, count=300, per_s=40),
     }),
-    "tenfold": (64, 400, {"2500 streams": partial(loads.stream_tokens, count=2500), **chat_loads(60_000, 40)}),
     "long-chats": (8, 40, chat_loads(60_000, 40)),
     NO_EVENTS: (8, 40, {
         "new connections": partial(loads.unique_chats, tokens=6000, count=200, messages=21, reconnects=True),
