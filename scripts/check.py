@@ -12,10 +12,13 @@ from typing import IO
 
 from environments import ROOT, ensure_environment, keep_bytecode, step
 
+# They need no real engine, but would take another quarter of an hour.
+SLOW_TESTS = ("e2e/control_plane", "e2e/observing", "e2e/chaos")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--heavy", action="store_true", help="add built images, real pods and real vLLM on the CPU")
+    parser.add_argument("--heavy", action="store_true", help="add Kubernetes, built images, and real vLLM on the CPU")
     parser.add_argument("--kubeconfig", help="run the pod tests on this cluster, not on one made for them")
     parser.add_argument("--registry", help="with --kubeconfig: where the images were pushed")
     arguments = parser.parse_args()
@@ -30,14 +33,16 @@ def main() -> None:
         sys.exit(f"{failed} failed")
 
     e2e = ["pytest", "-v", "--durations=10", "--tb=short"]
-    tests = {"Unit tests": ["pytest", "-q"], "End-to-end tests": [*e2e, "e2e", "-m", "not heavy"]}
-    heavy_tests = {
-        "Heavy tests": [*e2e, "e2e", "--heavy", "-m", "heavy", "--ignore=e2e/pods"],
-        "Pod tests": [*e2e, "e2e/pods", "--heavy", *e2e_flags],
-    }
-    # Each suite spends much of its time waiting, so the heavy ones run beside the others. Their output comes last.
+    tests, tests_aside = {"Unit tests": ["pytest", "-q"]}, {}
+    if arguments.heavy:
+        tests["End-to-end tests"] = [*e2e, "e2e", "-m", "not heavy"]
+        tests_aside["Heavy tests"] = [*e2e, "e2e", "--heavy", "-m", "heavy", "--ignore=e2e/pods"]
+        tests_aside["Pod tests"] = [*e2e, "e2e/pods", "--heavy", *e2e_flags]
+    else:
+        tests_aside["End-to-end tests"] = [*e2e, "e2e", "-m", "not heavy", *(f"--ignore={each}" for each in SLOW_TESTS)]
+    # Each suite spends much of its time waiting, so some run beside the others. Their output comes last.
     with ThreadPoolExecutor() as pool:
-        aside = [pool.submit(run_aside, tools, *each) for each in heavy_tests.items() if arguments.heavy]
+        aside = [pool.submit(run_aside, tools, *each) for each in tests_aside.items()]
         failures = [run_stages(tools, tests)]
         for each in aside:
             failed, output = each.result()
