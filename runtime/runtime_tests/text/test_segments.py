@@ -154,6 +154,10 @@ def test_only_new_messages_are_tokenized():
     assert tokenized_for([(None, "a", "b", "c"), (None, "a", "b", "changed", "added")]) == ["changed", "added"]
 
 
+def test_a_message_that_a_chat_repeats_is_tokenized_once():
+    assert tokenized_for([(None, "again", "other", "again", "again")]) == ["again", "other"]
+
+
 def test_salts_share_no_message():
     assert tokenized_for([("one", "a"), ("another", "a")]) == ["a"]
 

@@ -86,7 +86,7 @@ class Frontend:
             if not self.has_listing:
                 message = "this frontend has yet to read which models there are: retry, and check etcd if it lasts"
             elif error.code is ErrorCode.UNKNOWN_MODEL and time.monotonic() < self._all_registered_at:
-                message = f"{error}, or retry, since this frontend is new and workers may still be registering"
+                message = f"{error}. This frontend is new and workers may still be registering, so retry"
             else:
                 raise
             raise RequestError(message, code=ErrorCode.UNAVAILABLE) from None

@@ -171,7 +171,10 @@ class Router:
         return CacheForecast(plan.prompt_tokens, plan.predicted, held_tokens, holder, known_tokens, has_volume)
 
     def note_changes(self, changes: Sequence[CacheChange]) -> None:
-        """Samples what a worker stores, since it may be lost, and what it evicts, whichever frontend sent it."""
+        """Samples what a worker stores, since it may be lost, and what it evicts, whichever frontend sent it.
+
+        It also drops the shortlisters that these changes put out of date.
+        """
         for change in changes:
             covers_lower_tiers = (each.covers_lower_tiers for each in self._shortlisters.values())
             if change.reset or (change.tier != GPU and not all(covers_lower_tiers)):

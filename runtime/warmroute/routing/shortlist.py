@@ -1,7 +1,7 @@
 """Narrows a large fleet down to the workers that are worth costing for one prompt.
 
 Those are the few that hold more of the prompt than most do, and a random sample of the others. Workers that hold the
-same differ only in their load, and the least loaded of a few dozen is about as good as the least loaded of all.
+same differ only in their load, and the least loaded of a dozen or so is about as good as the least loaded of all.
 """
 
 from collections import defaultdict

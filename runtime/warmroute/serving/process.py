@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import importlib
 import logging
 import signal
 import socket
@@ -200,6 +201,8 @@ class FrontendProcess(ServerProcess):
         awaited_workers: int,
     ) -> None:
         """It announces its start only once it has `awaited_workers`."""
+        # Requests use it, and the first should not wait for its import.
+        importlib.import_module("numpy")
         routes = AdminRoutes(self.is_ready, metrics, frontend)
         app = routes.new_app(http.allowed_origins, http.allowed_hosts, frontend.api_keys)
         add_api_routes(app, frontend, http.allowed_origins)

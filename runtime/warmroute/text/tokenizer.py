@@ -146,8 +146,6 @@ class SegmentCache:
     def __init__(self, tokenizer: Tokenizer, sample: str, max_bytes: int = _MAX_BYTES) -> None:
         """`sample` is a rendered chat, which shows what the model puts between messages."""
         self._tokenizer = tokenizer
-        # The first call imports NumPy, for which no request should wait.
-        tokenizer.encode_packed("")
         self._divider = max(filter(sample.count, tokenizer.dividers), key=sample.count, default=None)
         self._spare_bytes = max_bytes
         # The least recently used comes first.
@@ -159,19 +157,20 @@ class SegmentCache:
         parts = text.split(self._divider) if self._divider else [text]
         keys = [(salt, part, number > 0) for number, part in enumerate(parts)]
         with self._lock:
-            found = list(map(self._segments.get, keys))
-            for segment in filter(None, found):
+            segments = {key: segment for key in keys if (segment := self._segments.get(key))}
+            for segment in segments.values():
                 # By the key that is stored, which spares a second comparison of the text.
                 self._segments.move_to_end(segment.key)
         # Nothing else comes between the calls of the tokenizer, so its tables stay in the CPU's caches.
-        segments = [segment or self._tokenize(key) for key, segment in zip(keys, found, strict=True)]
+        added = {key: self._tokenize(key) for key in dict.fromkeys(keys) if key not in segments}
         with self._lock:
-            for segment, earlier in zip(segments, found, strict=True):
-                if earlier is None and self._segments.setdefault(segment.key, segment) is segment:
+            for key, segment in added.items():
+                if self._segments.setdefault(key, segment) is segment:
                     self._spare_bytes -= segment.size_bytes
             while self._spare_bytes < 0:
                 self._spare_bytes += self._segments.popitem(last=False)[1].size_bytes
-        return array("I", b"".join([segment.packed_ids for segment in segments]))
+        segments |= added
+        return array("I", b"".join([segments[key].packed_ids for key in keys]))
 
     def _tokenize(self, key: _Key) -> _Segment:
         salt, text, is_divided = key

@@ -63,8 +63,8 @@ class AgentBody(Lenient):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        body = super().parse(text)
+    def from_fields(cls, fields: Any) -> Self:
+        body = super().from_fields(fields)
         check_unknown(body.model_extra or {})
         for name in sorted(_CHAT_ONLY & (body.model_extra or {}).keys()):
             raise RequestError(f"{name} is not a parameter of this API: use /v1/chat/completions", param=name)

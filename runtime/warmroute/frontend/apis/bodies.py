@@ -73,8 +73,12 @@ class Lenient(BaseModel):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        return cls.from_fields(parse_json(text))
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Self:
         try:
-            return cls.model_validate(parse_json(text))
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise _explain(error) from None
 
@@ -94,12 +98,11 @@ async def read_body(
     size, few_values = len(raw), _rough_json_values(raw)
     text = decode_json_text(raw)
     del raw
-    if few_values:
-        # A few long strings take a millisecond or two, and would hold the GIL in a thread as well.
-        memory.take(few_values * BYTES_PER_JSON_VALUE)
-        return body_type.parse(text), size
-    values = await run_sized(size, lambda: count_json_values(text), JSON_BYTES)
+    values = few_values or await run_sized(size, lambda: count_json_values(text), JSON_BYTES)
     memory.take(values * BYTES_PER_JSON_VALUE)
+    # A few long strings take a millisecond or two, and would hold the GIL in a thread as well. Mending them is slower.
+    if few_values and (fields := _parse_if_valid(text)) is not None:
+        return body_type.from_fields(fields), size
     return await run_sized(size, lambda: body_type.parse(text), JSON_BYTES), size
 
 
@@ -178,7 +181,7 @@ def _rough_json_values(raw: bytes) -> int | None:
     """Returns a bound on the number of JSON values, if one pass shows them to be few. Marks in strings count too."""
     if len(raw) > _ROUGHLY_COUNTED_BYTES:
         return None
-    # It is four times as quick as `bytes` is. Only a frontend needs it, and it takes 15 MB.
+    # NumPy counts three times as fast as the methods of `bytes` do. Only a frontend needs it, and it takes 15 MB.
     import numpy as np
 
     codes = np.frombuffer(raw, np.uint8)
@@ -199,6 +202,13 @@ def count_json_values(text: str) -> int:
     values = structure.count(",") + containers
     _check_count(values, MAX_JSON_VALUES, "values")
     return values
+
+
+def _parse_if_valid(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return None
 
 
 def parse_json(text: str) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import zlib
+from threading import current_thread, main_thread
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from runtime_tests.support.chats import HELLO, call, say, tool_turn
 from runtime_tests.support.stack import CARD, Puppet, Stack, events, joined, rest_of, sim, text_of, until
 from warmroute import __version__
+from warmroute.frontend.apis import bodies
 from warmroute.frontend.apis.bodies import count_json_values, parse_json
 
 BODY = json.dumps({"prompt": "né 🌞", "echo": True, "max_tokens": 0}, ensure_ascii=False)
@@ -69,6 +71,17 @@ def test_half_of_an_emoji_becomes_the_replacement_character_and_nothing_else_cha
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     assert parse_json(json.dumps(text)) == expected
+
+
+async def test_a_long_body_is_mended_away_from_the_event_loop(stack, monkeypatch):
+    await stack.add_worker(sim())
+    threads = []
+    monkeypatch.setattr(bodies, "parse_json", lambda text: threads.append(current_thread()) or parse_json(text))
+
+    body = json.dumps({"messages": [HELLO], "max_tokens": 1, "user": "\ud83d" * 50_000})
+    response = await stack.client.post("/v1/chat/completions", content=body)
+
+    assert (response.status_code, [thread is main_thread() for thread in threads]) == (200, [False])
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ class Body(Lenient):
     """It can be left out where only one is served."""
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        body = super().parse(text)
+    def from_fields(cls, fields: Any) -> Self:
+        body = super().from_fields(fields)
         check_unknown(body.model_extra or {})
         return body
 

@@ -55,8 +55,8 @@ class PoolingBody(Body):
         return fields
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        body = super().parse(text)
+    def from_fields(cls, fields: Any) -> Self:
+        body = super().from_fields(fields)
         if body.truncate_prompt_tokens == 0:
             message = "truncate_prompt_tokens is 0, which leaves nothing: give a length, or -1 for the context's"
             raise RequestError(message, param="truncate_prompt_tokens")
