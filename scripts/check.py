@@ -36,7 +36,9 @@ def main() -> None:
     tests, tests_aside = {"Unit tests": ["pytest", "-q"]}, {}
     if arguments.heavy:
         tests["End-to-end tests"] = [*e2e, "e2e", "-m", "not heavy"]
-        tests_aside["Heavy tests"] = [*e2e, "e2e", "--heavy", "-m", "heavy", "--ignore=e2e/pods"]
+        tests["Install tests"] = [*e2e, "e2e/test_install.py", "--heavy"]
+        elsewhere = ["--ignore=e2e/pods", "--ignore=e2e/test_install.py"]
+        tests_aside["Heavy tests"] = [*e2e, "e2e", "--heavy", "-m", "heavy", *elsewhere]
         tests_aside["Pod tests"] = [*e2e, "e2e/pods", "--heavy", *e2e_flags]
     else:
         tests_aside["End-to-end tests"] = [*e2e, "e2e", "-m", "not heavy", *(f"--ignore={each}" for each in SLOW_TESTS)]
