@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -5,6 +6,13 @@ import pytest
 from runtime_tests.support.gateways import Company
 from runtime_tests.support.stack import Stack
 from warmroute.engines.sim.model import built_in_card
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_pauses():
+    """A full garbage collection over all that earlier tests have left can pause a test's servers for a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
